@@ -1,0 +1,114 @@
+"""A GPU as a device, through CuPy."""
+
+import contextlib
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+from cuda import pathfinder
+from numpy.typing import NDArray
+
+from genloop.device.base import Array, Ints
+
+_STAGING_BYTES = 4 << 20
+_TAKE_THREADS = 256
+_TAKE = """
+extern "C" __global__ void take(const int* source, const int* indices, int count, int* taken) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) taken[i] = source[indices[i]];
+}
+"""
+
+
+class CudaDevice:
+    is_gpu = True
+
+    def __init__(self, index: int = 0) -> None:
+        # CuPy 13 does not look for the compiler among pip's packages. Where it is not there
+        # either, CuPy's own search reports that.
+        with contextlib.suppress(pathfinder.DynamicLibNotFoundError):
+            pathfinder.load_nvidia_dynamic_lib("nvrtc")
+        self.index = index
+        self._device = cupy.cuda.Device(index)
+        self._device.use()
+        # Triton copies tensors on the default stream, which a blocking stream would wait for.
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self.activate()
+        self._staging = cupyx.empty_pinned(_STAGING_BYTES, np.uint8)
+        self._staged = 0
+        self._take = self.compile(_TAKE, "take")
+
+    @property
+    def free_memory(self) -> int:
+        return int(self._device.mem_info[0])
+
+    @property
+    def compute_capability(self) -> int:
+        return int(self._device.compute_capability)
+
+    def activate(self) -> None:
+        self._device.use()
+        self.stream.use()
+
+    def compile(self, source: str, name: str) -> Any:
+        # Without fused multiply-adds, float32 results are NumPy's to the last bit.
+        kernel = cupy.RawKernel(source, name, options=("--std=c++17", "--fmad=false"))
+        kernel.compile()
+        return kernel
+
+    def empty(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
+        return cupy.empty(shape, dtype)
+
+    def zeros(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
+        return cupy.zeros(shape, dtype)
+
+    def adopt(self, array: Array) -> Array:
+        if not isinstance(array, np.ndarray) and array.data.device_id == self.index:
+            return array
+        copy = cupy.empty(array.shape, array.dtype)
+        self.write(copy, array if isinstance(array, np.ndarray) else array.get())
+        return copy
+
+    def write(self, target: Array, source: NDArray[Any]) -> None:
+        # A copy from pinned memory is queued without a wait, and frees the caller's array at once.
+        data = np.ascontiguousarray(source).reshape(-1).view(np.uint8)
+        for offset in range(0, data.size, _STAGING_BYTES):
+            part = data[offset : offset + _STAGING_BYTES]
+            staged = self._stage(part.size)
+            staged[:] = part
+            (target.data + offset).copy_from_host_async(staged.ctypes.data, part.size, self.stream)
+
+    def copy(self, target: Array, source: Array) -> None:
+        """Queue a copy of one contiguous device array to the start of another."""
+        target.data.copy_from_device_async(source.data, source.nbytes, self.stream)
+
+    def download(self, array: Array) -> NDArray[Any]:
+        """The array's values, once all queued work is done."""
+        values: NDArray[Any] = array.get(self.stream)
+        self._staged = 0
+        return values
+
+    def take(self, source: Array, indices: Ints) -> Array:
+        taken = cupy.empty(indices.size, np.int32)
+        arguments = (source, self.adopt(indices), np.int32(indices.size), taken)
+        self._take((-(-indices.size // _TAKE_THREADS),), (_TAKE_THREADS,), arguments)
+        self.synchronize()
+        return taken
+
+    def synchronize(self) -> None:
+        self.stream.synchronize()
+        self._staged = 0
+
+    def _stage(self, size: int) -> NDArray[np.uint8]:
+        """Pinned memory that no queued copy is still to read."""
+        if self._staged + size > _STAGING_BYTES:
+            self.synchronize()
+        self._staged += size
+        staged: NDArray[np.uint8] = self._staging[self._staged - size : self._staged]
+        return staged
+
+
+def from_capsule(capsule: object) -> Array:
+    """A view of the memory behind a DLPack capsule, which it keeps alive."""
+    return cupy.from_dlpack(capsule)

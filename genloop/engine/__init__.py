@@ -1,0 +1,1 @@
+"""The step loop, and the sender that runs beside it."""

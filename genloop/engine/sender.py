@@ -1,0 +1,150 @@
+"""The thread that makes text and sends it, while the loop runs the next step."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from genloop.device.base import Array, Device
+from genloop.engine.generation import Generation
+from genloop.engine.transcript import Transcript
+from genloop.errors import GenerationError, GenloopError, OverloadedError, UnavailableError
+from genloop.request import FinishReason, Output
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.02
+# Asking about a cancellation is a round trip to the server, for every open stream.
+_POLL_SHARE = 0.05
+
+
+class Sink(Protocol):
+    """Where one request's responses go. One thread calls it, and never after it has ended."""
+
+    def send(self, output: Output) -> None:
+        """An output that has a finish reason ends the request."""
+
+    def fail(self, error: GenloopError) -> None:
+        """End the request with an error."""
+
+    def is_cancelled(self) -> bool: ...
+
+
+@dataclass(slots=True)
+class _Stream:
+    sink: Sink
+    transcript: Transcript
+    cancelled: bool = False
+
+
+class Sender:
+    """Every accepted request ends here, exactly once.
+
+    A stream is queued at most once, however many tokens it has waiting. So when sending falls
+    behind, responses grow larger and the backlog does not grow at all.
+    """
+
+    def __init__(
+        self, device: Device, table: Array, most_open: int, on_end: Callable[[Generation], None]
+    ) -> None:
+        self._device = device
+        self._table = table
+        self._most_open = most_open
+        self._on_end = on_end
+        self._changed = threading.Condition()
+        self._open: dict[Generation, _Stream] = {}
+        # Dicts as ordered sets. First tokens and endings are urgent.
+        self._urgent: dict[Generation, None] = {}
+        self._routine: dict[Generation, None] = {}
+        self._stopping = False
+
+    def open(self, generation: Generation, transcript: Transcript, sink: Sink) -> None:
+        """Take charge of `sink`, or raise and leave it to the caller."""
+        with self._changed:
+            if self._stopping:
+                raise UnavailableError("the model is shutting down")
+            if len(self._open) >= self._most_open:
+                raise OverloadedError(
+                    f"{len(self._open)} requests are running or queued, which is the limit "
+                    "(max_streams + max_queue); try again later"
+                )
+            self._open[generation] = _Stream(sink, transcript)
+            self._changed.notify()
+
+    def post(self, generations: Iterable[Generation]) -> None:
+        """These have new tokens or have ended."""
+        with self._changed:
+            for generation in generations:
+                first = len(generation.tokens) == generation.prompt_length + 1
+                (self._urgent if first or generation.ending else self._routine)[generation] = None
+            self._changed.notify()
+
+    def cancel(self, key: str) -> None:
+        with self._changed:
+            for generation, stream in self._open.items():
+                if generation.request.cancel_key == key:
+                    stream.cancelled = True
+                    self._urgent[generation] = None
+            self._changed.notify()
+
+    def stop(self) -> None:
+        """Have `run` fail what is still open, and return."""
+        with self._changed:
+            self._stopping = True
+            self._changed.notify()
+
+    def run(self) -> None:
+        self._device.activate()
+        next_poll = 0.0
+        while not self._stopping:
+            if generation := self._next(timeout=next_poll - time.monotonic()):
+                self._serve(generation)
+            if (now := time.monotonic()) >= next_poll:
+                for generation in list(self._open):
+                    self._serve(generation, poll=True)
+                next_poll = now + max(_POLL_SECONDS, (time.monotonic() - now) / _POLL_SHARE)
+        for generation in list(self._open):
+            self._end(generation, UnavailableError("the model is shutting down"))
+
+    def _next(self, timeout: float) -> Generation | None:
+        with self._changed:
+            if not (self._urgent or self._routine or self._stopping):
+                self._changed.wait(timeout if self._open else None)
+            generation = next(iter(self._urgent or self._routine), None)
+            if generation:
+                self._urgent.pop(generation, None)
+                self._routine.pop(generation, None)
+            return generation
+
+    def _serve(self, generation: Generation, poll: bool = False) -> None:
+        if not (stream := self._open.get(generation)):
+            return  # The loop ran ahead of a stop string or a cancellation.
+        try:
+            if poll and not stream.sink.is_cancelled():
+                return
+            ending, transcript = generation.ending, stream.transcript
+            transcript.catch_up()
+            if poll or stream.cancelled:
+                transcript.finish(FinishReason.CANCELLED)
+            if transcript.finish_reason:
+                return self._end(generation, transcript.take(self._table))
+            if generation.request.streaming and transcript.has_news:
+                stream.sink.send(transcript.take(self._table))
+            if isinstance(ending, GenloopError):
+                self._end(generation, ending)
+        except Exception as error:
+            log.exception("A response could not be sent")
+            self._end(generation, GenerationError(f"a response could not be sent: {error}"))
+
+    def _end(self, generation: Generation, last: Output | GenloopError) -> None:
+        # Its place in the queue is free before the client can hear of the end and ask again.
+        with self._changed:
+            sink = self._open.pop(generation).sink
+        try:
+            sink.fail(last) if isinstance(last, GenloopError) else sink.send(last)
+        except Exception:
+            log.exception("A last response could not be sent")
+        # Only now may the slot be reused: the send was reading its row of the table.
+        self._on_end(generation)

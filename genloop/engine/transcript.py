@@ -1,0 +1,68 @@
+"""Turns a generation's tokens into outputs."""
+
+from genloop.device.base import Array
+from genloop.engine.generation import Generation
+from genloop.request import FinishReason, Output
+from genloop.text.detokenizer import Detokenizer
+from genloop.text.stops import StopMatcher
+from genloop.text.tokenizer import Tokenizer
+
+
+class Transcript:
+    """Reads token by token, so its result is the same however far the loop has run ahead."""
+
+    def __init__(self, generation: Generation, tokenizer: Tokenizer) -> None:
+        self._generation = generation
+        request, prompt = generation.request, generation.tokens[: generation.prompt_length]
+        self._options = options = request.options
+        self._detokenizer = Detokenizer(tokenizer, prompt, options.skip_special_tokens)
+        self._stops = StopMatcher(options.stop, options.include_stop_str_in_output)
+        self._read = self._taken = len(prompt)
+        self._text = ""
+        if request.echo_prompt:
+            given = request.prompt
+            skip_special = options.skip_special_tokens
+            self._text = given if isinstance(given, str) else tokenizer.decode(given, skip_special)
+        self.finish_reason: FinishReason | None = None
+
+    @property
+    def has_news(self) -> bool:
+        return self._read > self._taken
+
+    def catch_up(self) -> None:
+        """Read the tokens that have been drawn since the last call."""
+        tokens = self._generation.tokens
+        while self._read < len(tokens) and not self.finish_reason:
+            token = tokens[self._read]
+            self._read += 1
+            reason = self._generation.finish_reason(self._read)
+            if reason is not FinishReason.STOP or self._shows_end_token(token):
+                self._append(self._detokenizer.push(token))
+            if reason:
+                self.finish(reason)
+
+    def finish(self, reason: FinishReason) -> None:
+        """End here unless it has ended already, and release the text that was held back."""
+        if not self.finish_reason:
+            self.finish_reason = reason
+            self._append(self._detokenizer.flush())
+            self._text += self._stops.held
+
+    def take(self, table: Array) -> Output:
+        """All that has been read and not yet taken. Its ids are a view of the token table."""
+        generation = self._generation
+        token_ids = table[generation.slot, self._taken : self._read]
+        output = Output(self._text, token_ids, generation.prompt_length, self.finish_reason)
+        self._text, self._taken = "", self._read
+        return output
+
+    def _append(self, piece: str) -> None:
+        if self._read - self._generation.prompt_length <= self._options.min_tokens:
+            self._text += piece
+            return
+        self._text += self._stops.push(piece)
+        if self._stops.stopped:
+            self.finish_reason = FinishReason.STOP
+
+    def _shows_end_token(self, token: int) -> bool:
+        return self._options.include_stop_str_in_output and token in self._options.stop_token_ids

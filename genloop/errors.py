@@ -1,0 +1,55 @@
+"""Errors, split by whose fault they are."""
+
+import re
+from typing import ClassVar
+
+
+class GenloopError(Exception):
+    """The base of every error that genloop raises."""
+
+    kind: ClassVar[str] = "error"
+
+
+class InvalidRequestError(GenloopError):
+    """The request is at fault, and would be refused again."""
+
+    kind = "invalid_request"
+
+
+class OverloadedError(GenloopError):
+    """The queue is full. The same request may succeed later."""
+
+    kind = "overloaded"
+
+
+class GenerationError(GenloopError):
+    """The server accepted the request and could not finish it."""
+
+    kind = "generation_failed"
+
+
+class UnavailableError(GenloopError):
+    """The server or the model cannot be reached, or is shutting down."""
+
+    kind = "unavailable"
+
+
+class SetupError(GenloopError):
+    """The checkpoint, the environment or the configuration is at fault."""
+
+    kind = "bad_setup"
+
+
+_KINDS = {error.kind: error for error in GenloopError.__subclasses__()}
+_TAGGED = re.compile(rf"\[({'|'.join(_KINDS)})\] (.*)")
+
+
+def tag(error: GenloopError) -> str:
+    """One line that holds the error's kind, since a gRPC stream and a log carry only text."""
+    return f"[{error.kind}] {' '.join(str(error).splitlines())}"
+
+
+def untag(text: str) -> GenloopError | None:
+    """The first tagged error in `text`, if there is one."""
+    found = _TAGGED.search(text)
+    return _KINDS[found[1]](found[2]) if found else None

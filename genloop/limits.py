@@ -1,0 +1,64 @@
+"""The limits that an operator asks for, and the capacity that a step model ends up with."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Self
+
+from genloop.errors import SetupError
+
+DEFAULT_MAX_QUEUE = 1024
+DEFAULT_GPU_STREAMS = 256
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    """What the operator asked for. None leaves the choice to the step model."""
+
+    max_context: int | None = None
+    max_streams: int | None = None
+    cache_memory: int | None = None
+
+    @classmethod
+    def from_parameters(cls, parameters: Mapping[str, str]) -> Self:
+        given = [
+            field.name for field in fields(cls) if parameters.get(field.name, "auto") != "auto"
+        ]
+        parsers = {"cache_memory": parse_size}
+        return cls(
+            **{name: parsers.get(name, parse_count)(name, parameters[name]) for name in given}
+        )
+
+    def to_parameters(self) -> dict[str, str]:
+        return {name: str(value or "auto") for name, value in asdict(self).items()}
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What a step model can hold. The cache always has room for one full context."""
+
+    max_context: int
+    max_streams: int
+    blocks: int
+    block_size: int
+    prefill_tokens: int
+    """The most prompt tokens in one step, which bounds how long a prompt delays other streams."""
+    vocabulary: int
+
+
+def parse_count(name: str, text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise SetupError(f"{name} must be a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def parse_size(name: str, text: str) -> int:
+    """Bytes, from text such as 4096, 500MB or 1.5GiB."""
+    if found := _SIZE.fullmatch(text.strip()):
+        number, prefix, binary = found.groups()
+        power = " kmgt".index((prefix or " ").lower())
+        if size := int(float(number) * (1024 if binary else 1000) ** power):
+            return size
+    raise SetupError(f"{name} must be a size such as 512MiB or 8GB, not {text!r}")

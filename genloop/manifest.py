@@ -1,0 +1,79 @@
+"""`genloop.json`: what an export says about each of its two models, and in which format."""
+
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+
+from genloop.errors import SetupError
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "genloop.json"
+GRAPH_FILE = "model.onnx"
+WEIGHTS_FILE = "model.onnx.data"
+TOKENIZER_FILE = "tokenizer/tokenizer.json"
+
+DeviceKind = Literal["cpu", "cuda"]
+Precision = Literal["fp32", "fp16", "bf16"]
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+
+
+class GenerationManifest(Manifest, frozen=True, kw_only=True):
+    start_id: int | None
+    end_ids: tuple[int, ...]
+
+
+class StepManifest(Manifest, frozen=True, kw_only=True):
+    device: DeviceKind
+    precision: Precision
+    layers: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+    context: int
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        width = 4 if self.precision == "fp32" else 2
+        return 2 * self.layers * self.kv_heads * self.head_size * width
+
+    @property
+    def caches(self) -> list[tuple[str, str]]:
+        """The graph's cache tensors, each as its input name and its output name."""
+        return [pair for layer in range(self.layers) for pair in layer_caches(layer)]
+
+
+M = TypeVar("M", bound=Manifest)
+
+
+def layer_caches(layer: int) -> list[tuple[str, str]]:
+    return [(f"{part}_cache.{layer}", f"{part}_cache.{layer}.out") for part in ("key", "value")]
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / MANIFEST_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(manifest)) + b"\n")
+
+
+def read_manifest(folder: Path, kind: type[M]) -> M:
+    path = folder / MANIFEST_FILE
+    try:
+        # utf-8-sig, because an editor may have added a byte-order mark.
+        fields = msgspec.json.decode(path.read_text("utf-8-sig"), type=dict)
+        # The version comes first: another format may have other fields.
+        if (version := fields.get("format_version")) != FORMAT_VERSION:
+            raise SetupError(
+                f"{path} has format version {version}, and this genloop reads version "
+                f"{FORMAT_VERSION}. Upgrade genloop, or export the model again."
+            )
+        return msgspec.convert(fields, kind)
+    except (OSError, UnicodeError, msgspec.DecodeError) as error:
+        raise SetupError(f"{path} cannot be read ({error}). Export the model again.") from error
+
+
+def require_file(folder: Path, name: str) -> Path:
+    if not (path := folder / name).is_file():
+        raise SetupError(f"{path} is missing. `genloop export` writes a complete repository.")
+    return path

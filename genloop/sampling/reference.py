@@ -1,0 +1,96 @@
+"""Sampling in NumPy: the CPU path, and the definition that the CUDA kernel must meet.
+
+The order is vLLM's: penalties, temperature, min-p, top-k, top-p. A filter keeps or drops tokens
+of equal score together, so no result depends on how a sort breaks ties.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from genloop.device.base import Array, Ints
+from genloop.request import Options
+from genloop.sampling.base import NO_TOKEN, Draw
+
+Floats = NDArray[np.float32]
+Indices = NDArray[np.intp]
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LAST_BELOW_ONE = np.float32(1 - 2**-24)
+
+
+def sample(logits: Array, draws: Sequence[Draw], table: Array) -> list[int]:
+    tokens = []
+    for row, draw in zip(logits, draws, strict=True):
+        token = _choose(adjusted_scores(row, draw, table[draw.slot, : draw.position]), draw)
+        if token != NO_TOKEN:
+            table[draw.slot, draw.position] = token
+        tokens.append(token)
+    return tokens
+
+
+def adjusted_scores(logits: Array, draw: Draw, history: Ints) -> Floats:
+    """One row of logits in float32, after penalties and bans."""
+    scores: Floats = logits.astype(np.float32)
+    options = draw.options
+    if options.penalized:
+        seen = np.unique(history)
+        penalty = np.float32(options.repetition_penalty)
+        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        made, counts = np.unique(history[draw.prompt_length :], return_counts=True)
+        scores[made] -= counts.astype(np.float32) * np.float32(options.frequency_penalty)
+        scores[made] -= np.float32(options.presence_penalty)
+    if draw.banned:
+        scores[list(draw.banned)] = -np.inf
+    return scores
+
+
+def candidates(scores: Floats, options: Options) -> tuple[Indices, Floats]:
+    """The tokens that pass every filter, and their log weights, of which the largest is 0."""
+    best, temperature = scores.max(), np.float32(options.temperature)
+    floor = np.finfo(np.float32).min
+    if options.min_p:
+        floor = best + np.float32(min_p_margin(options))
+    if 0 < options.top_k < scores.size:
+        floor = max(floor, np.partition(scores, -options.top_k)[-options.top_k])
+    if options.top_p < 1:
+        falling = np.sort(scores[scores >= floor])[::-1]
+        mass = np.cumsum(np.exp((falling - best) / temperature), dtype=np.float64)
+        floor = falling[np.searchsorted(mass, options.top_p * mass[-1])]
+    tokens = np.flatnonzero(scores >= floor)
+    return tokens, (scores[tokens] - best) / temperature
+
+
+def min_p_margin(options: Options) -> float:
+    """How far below the best score min-p still keeps a token, as a number from -inf to 0."""
+    return options.temperature * float(np.log(options.min_p)) if options.min_p else -np.inf
+
+
+def _choose(scores: Floats, draw: Draw) -> int:
+    best = int(scores.argmax())  # NaN wins an argmax, so one check covers the row.
+    if not np.isfinite(scores[best]):
+        return NO_TOKEN
+    if draw.options.greedy:
+        return best
+    with np.errstate(over="ignore"):
+        tokens, log_weights = candidates(scores, draw.options)
+    return int(tokens[(log_weights + _gumbel(draw, tokens)).argmax()])
+
+
+def _gumbel(draw: Draw, tokens: Indices) -> Floats:
+    """Noise under which the largest noisy log weight is a fair draw."""
+    key = _hash(_hash(np.array([draw.seed], np.uint64)) + np.uint64(draw.position))
+    bits = _hash(key + tokens.astype(np.uint64) * _GOLDEN) >> np.uint64(32)
+    uniform = (bits.astype(np.float32) + np.float32(0.5)) * np.float32(2**-32)
+    # A rare token wins through a uniform near 0, which is where float32 is finest.
+    noise: Floats = -np.log(-np.log1p(-np.minimum(uniform, _LAST_BELOW_ONE)))
+    return noise
+
+
+def _hash(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """One round of SplitMix64."""
+    x = x + _GOLDEN
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))

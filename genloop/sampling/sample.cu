@@ -1,0 +1,267 @@
+// Chooses a token for every row of logits in one launch: one thread block a row, and no sort.
+// reference.py defines the result.
+//
+// Each filter comes down to a floor, the lowest score that may still be drawn. The first pass
+// notes the best score in every tile of the row, so later passes skip the tiles below the floor.
+//
+// fused.py defines HALF_LOGITS, THREADS and TILE. No header is included, so that compiling needs
+// nothing but NVRTC.
+
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+constexpr int WARP = 32;
+constexpr int WARPS = THREADS / WARP;
+constexpr int PER_LANE = TILE / WARP;
+constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr int NO_TOKEN = -1;
+constexpr float LOWEST = -3.402823466e38f;
+static_assert(WARPS == WARP, "one warp reduces the results of all warps");
+
+// A token's mark: two flags, and above them the number of times that it was generated.
+constexpr int IN_PROMPT = 1, BANNED = 2, GENERATED_ONCE = 4;
+
+struct Draw {  // _DRAW in fused.py packs this.
+  u64 seed;
+  int slot, position, prompt_length;
+  int top_k;        // 0 keeps all
+  int marks_row;    // -1 without penalties or bans
+  int first_banned, banned_count;
+  float temperature;  // 0 is greedy
+  float top_p, min_p_margin, repetition, frequency, presence;
+  int padding;
+};
+
+#if HALF_LOGITS
+using Logit = unsigned short;
+__device__ float widen(Logit half) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+}
+#else
+using Logit = float;
+__device__ float widen(Logit value) { return value; }
+#endif
+
+__device__ float infinity() { return __int_as_float(0x7f800000); }
+
+// An integer that orders as the float does. Adding 0 makes -0 equal to +0.
+__device__ u32 to_key(float value) {
+  const u32 bits = __float_as_uint(value + 0.0f);
+  return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+__device__ float from_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
+
+// A score with its token, such that the maximum is the best score and, of equals, the lowest id.
+__device__ u64 to_entry(float score, int token) { return u64(to_key(score)) << 32 | ~u32(token); }
+__device__ float entry_score(u64 entry) { return from_key(u32(entry >> 32)); }
+__device__ int entry_token(u64 entry) { return int(~u32(entry)); }
+
+template <class T, class Combine>
+__device__ T warp_reduce(T value, Combine combine) {
+  for (int step = WARP / 2; step; step /= 2)
+    value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
+  return value;
+}
+
+// Every thread gets the result. The order is fixed, so sums repeat to the bit.
+template <class T, class Combine>
+__device__ T block_reduce(T value, Combine combine) {
+  __shared__ T of_warp[WARPS];
+  value = warp_reduce(value, combine);
+  __syncthreads();
+  if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;
+  __syncthreads();
+  return warp_reduce(of_warp[threadIdx.x % WARP], combine);
+}
+
+__device__ u64 best_entry(u64 entry) {
+  return block_reduce(entry, [](u64 a, u64 b) { return a > b ? a : b; });
+}
+
+// The k-th largest of the values that `each` visits, found one byte of its key at a time.
+template <class Each>
+__device__ float kth_largest(int k, Each each) {
+  __shared__ int counts[256], found_byte, rank_within;
+  u32 prefix = 0, known = 0;
+  for (int shift = 24; shift >= 0; shift -= 8) {
+    __syncthreads();
+    if (threadIdx.x < 256) counts[threadIdx.x] = 0;
+    if (threadIdx.x == 0) found_byte = -1;
+    __syncthreads();
+    each([&](float value, int) {
+      const u32 key = to_key(value);
+      if ((key & known) == prefix) atomicAdd(&counts[key >> shift & 255], 1);
+    });
+    __syncthreads();
+    if (threadIdx.x < WARP) {  // Lane 0 has the eight highest bytes, lane 31 the lowest.
+      const int top = 255 - 8 * threadIdx.x;
+      int own = 0;
+      for (int i = 0; i < 8; ++i) own += counts[top - i];
+      int above = own;
+      for (int step = 1; step < WARP; step *= 2) {
+        const int earlier = __shfl_up_sync(ALL_LANES, above, step);
+        if (threadIdx.x >= step) above += earlier;
+      }
+      above -= own;
+      for (int byte = top; byte > top - 8; above += counts[byte--])
+        if (above < k && k <= above + counts[byte]) found_byte = byte, rank_within = k - above;
+    }
+    __syncthreads();
+    if (found_byte < 0) return LOWEST;  // There are fewer than k values.
+    prefix |= u32(found_byte) << shift;
+    known |= 255u << shift;
+    k = rank_within;
+  }
+  return from_key(prefix);
+}
+
+constexpr u64 GOLDEN = 0x9E3779B97F4A7C15ull;
+
+__device__ u64 hash(u64 x) {
+  x += GOLDEN;
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9ull;
+  x = (x ^ x >> 27) * 0x94D049BB133111EBull;
+  return x ^ x >> 31;
+}
+
+__device__ float gumbel(u64 key, int token) {
+  const float uniform = (float(u32(hash(key + token * GOLDEN) >> 32)) + 0.5f) * 0x1p-32f;
+  return -logf(-log1pf(-fminf(uniform, 1 - 0x1p-24f)));
+}
+
+struct Row {
+  const Draw& draw;
+  const Logit* logits;
+  const int* marks;
+  float* tile_best;
+  int vocabulary, tiles;
+
+  __device__ float score(int token) const {
+    if (token >= vocabulary) return -infinity();
+    float value = widen(logits[token]);
+    const int mark = marks ? marks[token] : 0;
+    if (!mark) return value;
+    if (mark & BANNED) return -infinity();
+    value = value > 0 ? value / draw.repetition : value * draw.repetition;
+    const int generated = mark / GENERATED_ONCE;
+    return generated ? value - generated * draw.frequency - draw.presence : value;
+  }
+
+  // One warp loads a whole tile before it looks at any of it, so that the loads overlap.
+  template <class Visit>
+  __device__ void each_in_tile(int tile, Visit visit) const {
+    const int first = tile * TILE + threadIdx.x % WARP;
+    float scores[PER_LANE];
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) scores[i] = score(first + i * WARP);
+#pragma unroll
+    for (int i = 0; i < PER_LANE; ++i) visit(scores[i], first + i * WARP);
+  }
+
+  template <class Visit>
+  __device__ void each_from(float floor, Visit visit) const {
+    for (int tile = threadIdx.x / WARP; tile < tiles; tile += WARPS)
+      if (tile_best[tile] >= floor)
+        each_in_tile(tile, [&](float value, int token) {
+          if (value >= floor) visit(value, token);
+        });
+  }
+
+  // The best entry of the row, with NaN counted as +inf. Fills tile_best.
+  __device__ u64 survey() const {
+    float best = -infinity();
+    int best_token = 0;
+    for (int tile = threadIdx.x / WARP; tile < tiles; tile += WARPS) {
+      float in_tile = -infinity();
+      each_in_tile(tile, [&](float value, int token) {
+        value = fminf(value, infinity());
+        in_tile = fmaxf(in_tile, value);
+        if (value > best) best = value, best_token = token;
+      });
+      in_tile = warp_reduce(in_tile, [](float a, float b) { return fmaxf(a, b); });
+      if (threadIdx.x % WARP == 0) tile_best[tile] = in_tile;
+    }
+    return best_entry(to_entry(best, best_token));
+  }
+
+  __device__ float top_k_floor(float floor) const {
+    // k tiles each hold a score as good as the k-th best tile's, so nothing below that counts.
+    floor = fmaxf(floor, kth_largest(draw.top_k, [&](auto visit) {
+      for (int tile = threadIdx.x; tile < tiles; tile += THREADS) visit(tile_best[tile], tile);
+    }));
+    return fmaxf(floor, kth_largest(draw.top_k, [&](auto visit) { each_from(floor, visit); }));
+  }
+
+  __device__ float mass_from(float floor, float best) const {
+    float mass = 0;
+    each_from(floor, [&](float value, int) { mass += expf((value - best) / draw.temperature); });
+    return block_reduce(mass, [](float a, float b) { return a + b; });
+  }
+
+  __device__ int draw_from(float floor, float best) const {
+    const u64 key = hash(hash(draw.seed) + draw.position);
+    u64 winner = 0;
+    each_from(floor, [&](float value, int token) {
+      const u64 entry = to_entry((value - best) / draw.temperature + gumbel(key, token), token);
+      winner = entry > winner ? entry : winner;
+    });
+    return entry_token(best_entry(winner));
+  }
+
+  __device__ int choose() const {
+    const u64 top = survey();
+    const float best = entry_score(top);
+    if (fabsf(best) == infinity()) return NO_TOKEN;
+    if (draw.temperature == 0) return entry_token(top);
+
+    float floor = fmaxf(LOWEST, best + draw.min_p_margin);
+    if (draw.top_k) floor = top_k_floor(floor);
+    if (draw.top_p >= 1) return draw_from(floor, best);
+
+    // A winner outside the nucleus rules out all that score no higher, and the race is run again
+    // with the same noise. The first winner inside it is the one that a sort would have found.
+    const float nucleus = draw.top_p * mass_from(floor, best);
+    while (true) {
+      const int token = draw_from(floor, best);
+      if (score(token) == best) return token;
+      floor = nextafterf(score(token), infinity());
+      if (mass_from(floor, best) < nucleus) return token;
+    }
+  }
+};
+
+__device__ void mark_tokens(const Draw& draw, const int* history, const int* banned, int vocabulary,
+                            int* marks) {
+  for (int token = threadIdx.x; token < vocabulary; token += THREADS) marks[token] = 0;
+  __syncthreads();
+  for (int i = threadIdx.x; i < draw.position; i += THREADS) {
+    if (i < draw.prompt_length) atomicOr(&marks[history[i]], IN_PROMPT);
+    else atomicAdd(&marks[history[i]], GENERATED_ONCE);
+  }
+  for (int i = threadIdx.x; i < draw.banned_count; i += THREADS)
+    atomicOr(&marks[banned[draw.first_banned + i]], BANNED);
+  __syncthreads();
+}
+
+// `draws` holds one Draw a row, and after them the banned ids of all rows.
+extern "C" __global__ void __launch_bounds__(THREADS)
+sample(const Logit* logits, int vocabulary, const Draw* draws, int* table, int context,
+       int* all_marks, int* chosen) {
+  extern __shared__ float tile_best[];
+  const Draw draw = draws[blockIdx.x];
+  int* history = table + u64(draw.slot) * context;
+  int* marks = draw.marks_row < 0 ? nullptr : all_marks + u64(draw.marks_row) * vocabulary;
+  if (marks)
+    mark_tokens(draw, history, reinterpret_cast<const int*>(draws + gridDim.x), vocabulary, marks);
+
+  const int tiles = (vocabulary + TILE - 1) / TILE;
+  const Row row{draw, logits + u64(blockIdx.x) * vocabulary, marks, tile_best, vocabulary, tiles};
+  const int token = row.choose();
+  if (threadIdx.x == 0) {
+    chosen[blockIdx.x] = token;
+    if (token != NO_TOKEN) history[draw.position] = token;
+  }
+}

@@ -1,0 +1,1 @@
+"""Which tokens run in the next step. Integers only: no arrays, clock or event loop."""

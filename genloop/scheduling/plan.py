@@ -1,0 +1,43 @@
+"""The nouns of scheduling."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+NO_SLOT = -1
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """Known tokens, of which the first `computed` are in the cache. Steps close the gap."""
+
+    tokens: list[int]
+    computed: int = 0
+    slot: int = NO_SLOT
+    """Its row in the token table, kept from first admission until release."""
+    blocks: list[int] = field(default_factory=list)
+
+
+class Span(NamedTuple):
+    """A run of one sequence's tokens. Whatever its cache holds from `start` on is void."""
+
+    sequence: Sequence
+    start: int
+    tokens: int
+    logits: int
+    """How many of the span's last positions want logits."""
+
+
+class Copy(NamedTuple):
+    """Duplicates the first `tokens` cache entries of a block, before the step's spans run."""
+
+    source: int
+    target: int
+    tokens: int
+
+
+@dataclass(slots=True)
+class Plan:
+    spans: list[Span] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    seated: list[Sequence] = field(default_factory=list)
+    """Sequences that have just been given a slot, so the token table lacks their prompts."""

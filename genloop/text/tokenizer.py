@@ -1,0 +1,42 @@
+"""A checkpoint's tokenizer, with the ids that start and end a text."""
+
+from pathlib import Path
+from typing import Any, Self
+
+import tokenizers
+
+from genloop.errors import SetupError
+from genloop.manifest import TOKENIZER_FILE, GenerationManifest, read_manifest, require_file
+
+
+class Tokenizer:
+    def __init__(self, backend: Any, start_id: int | None, end_ids: tuple[int, ...]) -> None:
+        # Some checkpoints ship with these switched on, which would alter prompts without a word.
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        added = backend.get_added_tokens_decoder()
+        self._special = frozenset(token for token, entry in added.items() if entry.special)
+        self.start_id = start_id
+        self.end_ids = end_ids
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        manifest = read_manifest(folder, GenerationManifest)
+        path = require_file(folder, TOKENIZER_FILE)
+        try:
+            backend = tokenizers.Tokenizer.from_file(str(path))
+        except Exception as error:  # tokenizers raises bare Exceptions.
+            raise SetupError(f"{path} cannot be read ({error}). Export it again.") from error
+        return cls(backend, manifest.start_id, manifest.end_ids)
+
+    def encode(self, text: str) -> list[int]:
+        # Unlike `encode`, the batch form releases the GIL, so live streams keep running.
+        return list(self._backend.encode_batch_fast([text])[0].ids)
+
+    def decode(self, tokens: list[int], skip_special: bool = False) -> str:
+        return str(self._backend.decode(tokens, skip_special_tokens=skip_special))
+
+    def is_silent(self, token: int, skip_special: bool) -> bool:
+        """Whether decoding passes over it. A model's vocabulary is often padded past ours."""
+        return (skip_special and token in self._special) or self._backend.id_to_token(token) is None
