@@ -1,0 +1,165 @@
+"""The step graph: packed token ids in, logits for chosen positions out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop.errors import SetupError
+from genloop.export.attention import PagedAttention, RowAttention
+from genloop.export.builder import CONTRIB, Builder
+from genloop.export.decoder import Decoder
+from genloop.export.weights import Weights
+from genloop.manifest import DeviceKind, Precision, StepManifest
+
+_HEAD = "lm_head.weight"
+
+
+class StepGraph:
+    """Builds the graph, checking every tensor's name and shape before any weight is read."""
+
+    def __init__(
+        self, decoder: Decoder, weights: Weights, device: DeviceKind, precision: Precision | None
+    ) -> None:
+        self._decoder = decoder
+        self._weights = weights
+        names = decoder.names
+        self._prefix = "" if f"{names.embedding}.weight" in weights else names.prefix
+        self._embedding_name = f"{self._prefix}{names.embedding}.weight"
+        self.manifest = StepManifest(
+            device=device,
+            precision=precision or self._natural_precision(device),
+            layers=len(decoder.windows),
+            kv_heads=decoder.kv_heads,
+            head_size=decoder.head_size,
+            vocabulary=decoder.vocabulary,
+            context=decoder.context,
+        )
+        self._graph = Builder(self.manifest.precision)
+        self._build()
+        weights.check_all_claimed()
+
+    def save(self, folder: Path) -> None:
+        self._graph.save(folder)
+
+    def _natural_precision(self, device: DeviceKind) -> Precision:
+        if device == "cpu":
+            return "fp32"
+        # A model trained in bf16 may have activations that overflow fp16.
+        return "bf16" if self._weights.dtype(self._embedding_name) == "BF16" else "fp16"
+
+    def _build(self) -> None:
+        graph, decoder, names = self._graph, self._decoder, self._decoder.names
+        on_gpu = self.manifest.device == "cuda"
+        attention = (PagedAttention if on_gpu else RowAttention)(graph, decoder)
+        embedding = self._tensor(self._embedding_name, decoder.vocabulary, decoder.hidden)
+        # Each block's output is added to the residual stream by the norm that follows it.
+        update, residual = graph.op("Gather", embedding, graph.input("input_ids", ["tokens"])), None
+        if names.positions:
+            name = f"{self._prefix}{names.positions}.weight"
+            table = self._tensor(name, decoder.context, decoder.hidden)
+            residual = graph.op("Gather", table, graph.input("positions", ["tokens"]))
+
+        for index in range(len(decoder.windows)):
+            layer = self._prefix + names.layer.format(index)
+            x, residual = self._norm(layer + names.attention_norm, update, residual)
+            sizes = decoder.qkv_sizes if len(names.qkv) == 3 else [sum(decoder.qkv_sizes)]
+            x = self._linear(x, "qkv", [layer + name for name in names.qkv], decoder.hidden, sizes)
+            gains = [self._tensor(f"{layer}{n}.weight", decoder.head_size) for n in names.qk_norms]
+            x = attention(index, x, gains)
+            modules, width = [layer + names.attention_out], decoder.qkv_sizes[0]
+            update = self._linear(x, "attention_out", modules, width, [decoder.hidden])
+            x, residual = self._norm(layer + names.mlp_norm, update, residual)
+            update = self._mlp(layer, x)
+
+        x, _ = self._norm(self._prefix + names.final_norm, update, residual)
+        x = graph.op("Gather", x, graph.input("logit_rows", ["logit_count"]))
+        logits = graph.op("Gemm", x, self._head(embedding), transB=1)
+        logits_type = ir.DataType.FLOAT16 if on_gpu else ir.DataType.FLOAT
+        if graph.float_type != logits_type:
+            # CuPy 13 has no bf16, and fp16 holds a bf16 logit's value.
+            logits = graph.op("Cast", logits, to=int(logits_type))
+        graph.output("logits", logits, ["logit_count", decoder.vocabulary], logits_type)
+
+    def _head(self, embedding: ir.Value) -> ir.Value:
+        decoder, weights = self._decoder, self._weights
+        if not decoder.tied:
+            return self._tensor(_HEAD, decoder.vocabulary, decoder.hidden)
+        if _HEAD in weights:
+            weights.claim(_HEAD, (decoder.vocabulary, decoder.hidden))
+            if not np.array_equal(weights.read(_HEAD), weights.read(self._embedding_name)):
+                raise SetupError(
+                    f"The checkpoint sets tie_word_embeddings, yet its {_HEAD} differs from the "
+                    "embedding. Set tie_word_embeddings to false in config.json to use that head."
+                )
+        return embedding
+
+    def _mlp(self, layer: str, x: ir.Value) -> ir.Value:
+        graph, decoder = self._graph, self._decoder
+        modules = [layer + name for name in decoder.names.mlp_in]
+        if self.manifest.device == "cuda" and len(modules) == 2 and decoder.activation == "silu":
+            # One product and one kernel in place of two of each. The CPU has no such kernel.
+            both = self._linear(x, "mlp", modules, decoder.hidden, [decoder.mlp] * 2)
+            x = graph.op("SwiGLU", both, domain=CONTRIB)
+        else:
+            x, *value = (
+                self._linear(x, "mlp", [m], decoder.hidden, [decoder.mlp]) for m in modules
+            )
+            x = graph.op("Mul", self._activate(x), *value) if value else self._activate(x)
+        return self._linear(
+            x, "mlp", [layer + decoder.names.mlp_out], decoder.mlp, [decoder.hidden]
+        )
+
+    def _activate(self, x: ir.Value) -> ir.Value:
+        match self._decoder.activation:
+            case "silu":
+                return self._graph.op("QuickGelu", x, domain=CONTRIB, alpha=1.0)
+            case "gelu":
+                return self._graph.op("Gelu", x, domain=CONTRIB)
+            case "gelu_tanh":
+                return self._graph.op("FastGelu", x, domain=CONTRIB)
+
+    def _norm(
+        self, module: str, update: ir.Value, residual: ir.Value | None
+    ) -> tuple[ir.Value, ir.Value]:
+        """The normalized sum of `update` and `residual`, and the sum itself."""
+        graph, decoder = self._graph, self._decoder
+        kind, parts = "SimplifiedLayerNormalization", ["weight"]
+        if decoder.norm == "layer":
+            kind, parts = "LayerNormalization", ["weight", "bias"]
+        tensors = [self._tensor(f"{module}.{part}", decoder.hidden) for part in parts]
+        if residual is None:
+            return graph.op(kind, update, *tensors, epsilon=decoder.epsilon), update
+        normed, mean, deviation, total = graph.ops(
+            4, f"Skip{kind}", update, residual, *tensors, domain=CONTRIB, epsilon=decoder.epsilon
+        )
+        mean.name = deviation.name = ""  # An optional output without a name is not computed.
+        return normed, total
+
+    def _linear(
+        self, x: ir.Value, part: str, modules: Sequence[str], width: int, sizes: Sequence[int]
+    ) -> ir.Value:
+        """One matrix product for `modules`, with their outputs side by side."""
+        transposed = self._decoder.transposed
+        shapes = [(width, size) if transposed else (size, width) for size in sizes]
+        tensors = [self._joined(modules, "weight", shapes, axis=int(transposed))]
+        if part in self._decoder.biased:
+            tensors.append(self._joined(modules, "bias", [(size,) for size in sizes], axis=0))
+        return self._graph.op("Gemm", x, *tensors, transB=int(not transposed))
+
+    def _joined(
+        self, modules: Sequence[str], suffix: str, shapes: Sequence[tuple[int, ...]], axis: int
+    ) -> ir.Value:
+        names = [f"{module}.{suffix}" for module in modules]
+        for name, shape in zip(names, shapes, strict=True):
+            self._weights.claim(name, shape)
+        joined = list(shapes[0])
+        joined[axis] = sum(shape[axis] for shape in shapes)
+        return self._graph.weight(
+            "+".join(names), joined, lambda: np.concatenate([*map(self._weights.read, names)], axis)
+        )
+
+    def _tensor(self, name: str, *shape: int) -> ir.Value:
+        self._weights.claim(name, shape)
+        return self._graph.weight(name, shape, lambda: self._weights.read(name))

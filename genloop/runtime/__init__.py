@@ -1,0 +1,1 @@
+"""ONNX Runtime sessions for the step graph, and the cache that each one owns."""

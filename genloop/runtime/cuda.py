@@ -1,0 +1,177 @@
+"""The step graph on a GPU: a paged cache, and CUDA graphs for steps that only decode."""
+
+import bisect
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from genloop.device.base import Array, Ints
+from genloop.device.cuda import CudaDevice
+from genloop.errors import SetupError
+from genloop.limits import Limits
+from genloop.manifest import StepManifest
+from genloop.runtime import sizing
+from genloop.runtime.session import open_session
+from genloop.wire.step import Spans
+
+_PROVIDER = "CUDAExecutionProvider"
+_ONNX_TYPES = {"fp16": 10, "bf16": 16}
+_NO_GRAPH = -1
+# Past this context, attention splits a stream's keys across thread blocks. That is chosen at
+# capture, and costs a short context time, so each batch size has a graph for either side.
+_SHORT_CONTEXT = 512
+
+
+@dataclass(frozen=True)
+class _Run:
+    """A binding, with the device buffers that it points at."""
+
+    binding: Any
+    options: Any
+    input_ids: Array
+    layout: Array
+    logits: Array
+
+
+class CudaRuntime:
+    def __init__(self, folder: Path, model: StepManifest, limits: Limits, gpu: int = 0) -> None:
+        onnxruntime.preload_dlls(cudnn=False)
+        self._model = model
+        self._device = device = CudaDevice(gpu)
+        if model.precision == "bf16" and device.compute_capability < 80:
+            raise SetupError("This GPU has no bf16. Export with --dtype fp16.")
+        options = {
+            "device_id": str(gpu),
+            "user_compute_stream": str(device.stream.ptr),
+            "enable_cuda_graph": "1",
+            "arena_extend_strategy": "kSameAsRequested",
+        }
+        self._session = open_session(folder, _PROVIDER, options)
+        self._input_names = {value.name for value in self._session.get_inputs()}
+        self.capacity = capacity = sizing.size_cache(model, limits, sizing.CUDA, device.free_memory)
+
+        # The rows that pad a batch to its graph's size write to one spare block.
+        self._spare_block = capacity.blocks
+        block = (capacity.block_size, model.kv_heads, model.head_size)
+        self._cache = device.zeros((len(model.caches), capacity.blocks + 1, *block), np.uint16)
+        self._logits = device.empty((capacity.max_streams, model.vocabulary), np.float16)
+        self._eager_binding = self._bind_cache()
+        self._batch_sizes = _batch_sizes(capacity.max_streams)
+        self._contexts = sorted({min(_SHORT_CONTEXT, capacity.max_context), capacity.max_context})
+        self._graphs: dict[tuple[int, int], _Run] = {}
+        self._warm_up()
+
+    def copy(self, copies: Ints) -> None:
+        for source, target, tokens in copies.tolist():
+            for cache in self._cache if tokens and source != target else ():
+                self._device.copy(cache[target], cache[source, :tokens])
+
+    def step(self, input_ids: Array, spans: Spans) -> Array:
+        context = int((spans.starts + spans.tokens).max())
+        if len(input_ids) == len(spans.starts) == spans.logits.sum():
+            batch_size = _round_up(len(input_ids), self._batch_sizes)
+            context = _round_up(context, self._contexts)
+            layout = self._decode_layout(spans.starts, spans.blocks, batch_size, context)
+            run = self._graphs[batch_size, context]
+        else:
+            layout = self._layout(spans)
+            run = self._prepare(self._eager_binding, layout, context, _NO_GRAPH)
+        self._device.copy(run.input_ids, self._device.adopt(input_ids))
+        self._run(run, layout)
+        return run.logits[: spans.logits.sum()]
+
+    def _run(self, run: _Run, layout: dict[str, Ints]) -> None:
+        self._device.write(run.layout, np.concatenate(list(layout.values()), axis=None))
+        self._session.run_with_iobinding(run.binding, run.options)
+        self._device.synchronize()
+
+    def _layout(self, spans: Spans) -> dict[str, Ints]:
+        rows = spans.logit_rows
+        return {
+            "span_offsets": spans.offsets,
+            "span_starts": spans.starts,
+            "positions": spans.positions,
+            # A prompt's early chunks want none. One row costs little, and no kernel sees a zero.
+            "logit_rows": rows if rows.size else np.zeros(1, np.int32),
+            "block_table": np.where(spans.blocks < 0, self._spare_block, spans.blocks),
+        }
+
+    def _decode_layout(
+        self, starts: Ints, blocks: Ints, batch_size: int, context: int
+    ) -> dict[str, Ints]:
+        """What `_layout` gives for one token a span, padded to a graph's fixed shapes."""
+        offsets = np.arange(batch_size + 1, dtype=np.int32)
+        padded_starts = np.zeros(batch_size, np.int32)
+        padded_starts[: len(starts)] = starts
+        width = -(-context // self.capacity.block_size)
+        table = np.full((batch_size, width), self._spare_block, np.int32)
+        blocks = blocks[:, :width]
+        np.copyto(table[: len(blocks), : blocks.shape[1]], blocks, where=blocks >= 0)
+        return {
+            "span_offsets": offsets,
+            "span_starts": padded_starts,
+            "positions": padded_starts,
+            "logit_rows": offsets[:-1],
+            "block_table": table,
+        }
+
+    def _prepare(self, binding: Any, layout: dict[str, Ints], context: int, graph_id: int) -> _Run:
+        """Bind buffers for steps of this layout's shapes, in which no span ends past `context`."""
+        device = self._device
+        input_ids = device.zeros(layout["positions"].shape, np.int32)
+        binding.bind_input(
+            "input_ids", "cuda", device.index, np.int32, input_ids.shape, input_ids.data.ptr
+        )
+        # One buffer holds the whole layout, so that a step uploads it in one copy.
+        buffer = device.empty((sum(array.size for array in layout.values()),), np.int32)
+        pointer = buffer.data.ptr
+        for name, array in layout.items():
+            if name in self._input_names:
+                binding.bind_input(name, "cuda", device.index, np.int32, array.shape, pointer)
+            pointer += array.nbytes
+
+        longest_span = np.diff(layout["span_offsets"]).max()
+        least_context = _SHORT_CONTEXT + 1 if context > _SHORT_CONTEXT else 0
+        bounds = np.array([longest_span, context, least_context], np.int32)
+        binding.bind_cpu_input("length_bounds", bounds)
+
+        shape = (len(layout["logit_rows"]), self._model.vocabulary)
+        logits = self._logits if shape[0] <= len(self._logits) else device.empty(shape, np.float16)
+        binding.bind_output("logits", "cuda", device.index, np.float16, shape, logits.data.ptr)
+        options = onnxruntime.RunOptions()
+        options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        return _Run(binding, options, input_ids, buffer, logits)
+
+    def _bind_cache(self) -> Any:
+        """A new binding in which each cache output is its input's memory."""
+        binding = self._session.io_binding()
+        place = ("cuda", self._device.index, _ONNX_TYPES[self._model.precision])
+        for (name, output), cache in zip(self._model.caches, self._cache, strict=True):
+            binding.bind_input(name, *place, cache.shape, cache.data.ptr)
+            binding.bind_output(output, *place, cache.shape, cache.data.ptr)
+        return binding
+
+    def _warm_up(self) -> None:
+        """Run the longest prompt chunk and capture every graph, so that no request pays for it."""
+        tokens = self.capacity.prefill_tokens
+        blocks = np.full((1, -(-tokens // self.capacity.block_size)), self._spare_block, np.int32)
+        start, count, logits = np.array([[0], [tokens], [1]], np.int32)
+        self.step(self._device.zeros((tokens,), np.int32), Spans(start, count, logits, blocks))
+        for batch_size in reversed(self._batch_sizes):
+            for context in self._contexts:
+                layout = self._decode_layout(start[:0], blocks[:0], batch_size, context)
+                run = self._prepare(self._bind_cache(), layout, context, len(self._graphs) + 1)
+                self._run(run, layout)
+                self._graphs[batch_size, context] = run
+
+
+def _batch_sizes(most: int) -> list[int]:
+    sizes = [1, 2, 4, *range(8, 32, 8), *range(32, 128, 16), *range(128, most, 32)]
+    return [size for size in sizes if size < most] + [most]
+
+
+def _round_up(value: int, choices: list[int]) -> int:
+    return choices[bisect.bisect_left(choices, value)]

@@ -1,0 +1,39 @@
+"""An exported step model, answering the step protocol."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from genloop.device.base import Array
+from genloop.device.host import HostDevice
+from genloop.errors import InvalidRequestError
+from genloop.limits import Limits
+from genloop.manifest import StepManifest
+from genloop.runtime.cpu import CpuRuntime
+from genloop.runtime.session import Runtime
+from genloop.wire.step import Spans, check_copies, encode_capacity
+
+
+class StepHost:
+    def __init__(self, folder: Path, model: StepManifest, limits: Limits, gpu: int = 0) -> None:
+        self._runtime: Runtime
+        if model.device == "cuda":
+            from genloop.runtime.cuda import CudaRuntime  # Imports CuPy.
+
+            self._runtime = CudaRuntime(folder, model, limits, gpu)
+        else:
+            self._runtime = CpuRuntime(folder, model, limits)
+        self.capacity = self._runtime.capacity
+
+    def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """Device logits are a view of a buffer that the next call overwrites."""
+        if "describe" in inputs:
+            return {"capacity": encode_capacity(self.capacity)}
+        if not {"input_ids", "spans"} <= inputs.keys():
+            raise InvalidRequestError("a step needs input_ids and spans")
+        to_host = HostDevice().adopt
+        spans = Spans.decode(to_host(inputs["spans"]), len(inputs["input_ids"]), self.capacity)
+        if "copies" in inputs:
+            copies = to_host(inputs["copies"])
+            check_copies(copies, self.capacity)
+            self._runtime.copy(copies)
+        return {"logits": self._runtime.step(inputs["input_ids"], spans)}

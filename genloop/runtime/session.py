@@ -1,0 +1,41 @@
+"""What both runtimes share: their interface, and opening the graph."""
+
+from pathlib import Path
+from typing import Any, Protocol
+
+import onnxruntime
+
+from genloop.device.base import Array, Ints
+from genloop.errors import SetupError
+from genloop.limits import Capacity
+from genloop.manifest import GRAPH_FILE, WEIGHTS_FILE, require_file
+from genloop.wire.step import Spans
+
+
+class Runtime(Protocol):
+    capacity: Capacity
+
+    def copy(self, copies: Ints) -> None:
+        """For each (source, target, tokens) in order, copy the start of one block to another."""
+
+    def step(self, input_ids: Array, spans: Spans) -> Array:
+        """Extend the cache. The logits are complete on return, and valid until the next step."""
+
+
+def open_session(folder: Path, provider: str, options: dict[str, str]) -> Any:
+    require_file(folder, WEIGHTS_FILE)
+    graph = require_file(folder, GRAPH_FILE)
+    session_options = onnxruntime.SessionOptions()
+    # Between steps the cores belong to the sampler, the sender and the server.
+    session_options.add_session_config_entry("session.force_spinning_stop", "1")
+    # A memory pattern is kept for each set of input shapes, and these seldom repeat.
+    session_options.enable_mem_pattern = False
+    try:
+        session = onnxruntime.InferenceSession(
+            str(graph), session_options, [(provider, options)], enable_fallback=False
+        )
+    except Exception as error:  # ONNX Runtime's errors share no narrower base.
+        raise SetupError(
+            f"ONNX Runtime {onnxruntime.__version__} refused {graph}: {error}"
+        ) from error
+    return session

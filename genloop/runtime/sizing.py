@@ -1,0 +1,69 @@
+"""Turns the operator's limits and the machine's memory into a capacity."""
+
+from dataclasses import dataclass
+
+from genloop.errors import SetupError
+from genloop.limits import DEFAULT_GPU_STREAMS, Capacity, Limits
+from genloop.manifest import StepManifest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile:
+    """How a device lays out its cache, and what it does where no limit is given."""
+
+    block_size: int | None
+    """None where a block is a row that holds one whole context."""
+    prefill_tokens: int
+    context: int
+    streams: int
+    memory_share: float
+
+
+CPU = Profile(block_size=None, prefill_tokens=128, context=4096, streams=16, memory_share=0.5)
+# FlashAttention needs blocks of 256. With smaller ones, a step that holds a prompt falls back to
+# a kernel that first gathers every stream's cache.
+CUDA = Profile(
+    block_size=256,
+    prefill_tokens=1024,
+    context=32768,
+    streams=DEFAULT_GPU_STREAMS,
+    memory_share=0.8,
+)
+
+
+def size_cache(model: StepManifest, limits: Limits, profile: Profile, free_memory: int) -> Capacity:
+    if limits.max_context and not 2 <= limits.max_context <= model.context:
+        raise SetupError(
+            f"max_context must be from 2 to the model's {model.context}, not {limits.max_context}."
+        )
+    if limits.cache_memory and limits.cache_memory > free_memory:
+        raise SetupError(
+            f"cache_memory is {_mebibytes(limits.cache_memory)}, and only "
+            f"{_mebibytes(free_memory)} are free beside the weights. Lower it."
+        )
+    memory = limits.cache_memory or int(free_memory * profile.memory_share)
+    room = memory // model.cache_bytes_per_token
+    room -= room % (profile.block_size or 1)
+    context = limits.max_context or max(2, min(model.context, profile.context, room))
+    block_size = profile.block_size or context
+    blocks_per_stream = -(-context // block_size)
+    if room < blocks_per_stream * block_size:
+        needed = blocks_per_stream * block_size * model.cache_bytes_per_token
+        raise SetupError(
+            f"A context of {context} tokens needs {_mebibytes(needed)} of cache, and there are "
+            f"{_mebibytes(memory)}. Raise cache_memory or lower max_context."
+        )
+    streams = limits.max_streams or profile.streams
+    blocks = min(room // block_size, streams * blocks_per_stream)
+    return Capacity(
+        max_context=context,
+        max_streams=min(streams, blocks),
+        blocks=blocks,
+        block_size=block_size,
+        prefill_tokens=min(profile.prefill_tokens, context),
+        vocabulary=model.vocabulary,
+    )
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.2f} MiB"
