@@ -1,0 +1,3 @@
+from genloop.cli import main
+
+main()

@@ -1,0 +1,29 @@
+"""The `genloop` command."""
+
+import signal
+import sys
+
+import typer
+
+from genloop.cli import commands
+from genloop.errors import GenloopError
+
+app = typer.Typer(
+    help="Streaming text generation on NVIDIA Triton Inference Server.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (commands.generate, commands.serve, commands.export):
+    app.command()(command)
+
+
+def main() -> None:
+    # These unwind as Ctrl-C does, which stops the server and removes partial files.
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # nohup's wish stands.
+            signal.signal(number, signal.default_int_handler)
+    try:
+        app(prog_name="genloop")
+    except (GenloopError, OSError) as error:
+        sys.exit(f"genloop: {' '.join(str(error).split())}")

@@ -1,0 +1,67 @@
+"""The flags that several commands share."""
+
+import enum
+from pathlib import Path
+from typing import Annotated, cast
+
+from typer import Option
+
+from genloop.limits import Limits, parse_size
+from genloop.manifest import DeviceKind, Precision
+from genloop.server.configs import Settings
+
+
+class DeviceChoice(enum.StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    cuda = "cuda"
+
+    @property
+    def kind(self) -> DeviceKind | None:
+        return None if self is DeviceChoice.auto else cast(DeviceKind, self.value)
+
+
+class DtypeChoice(enum.StrEnum):
+    auto = "auto"
+    fp32 = "fp32"
+    fp16 = "fp16"
+    bf16 = "bf16"
+
+    @property
+    def precision(self) -> Precision | None:
+        return None if self is DtypeChoice.auto else cast(Precision, self.value)
+
+
+MODEL_HELP = "A name on the Hugging Face Hub, a checkpoint's folder, or an exported repository."
+
+Name = Annotated[str, Option(help="The model's name in Triton.")]
+Device = Annotated[
+    DeviceChoice, Option(help="auto is cuda where a GPU and its packages are there.")
+]
+Dtype = Annotated[
+    DtypeChoice,
+    Option(help="auto is fp32 on the CPU. On a GPU it is bf16 for bf16 weights, otherwise fp16."),
+]
+MaxContext = Annotated[
+    int | None, Option(min=2, help="The most tokens in a prompt and its output together.")
+]
+MaxStreams = Annotated[int | None, Option(min=1, help="The most requests that run at once.")]
+MaxQueue = Annotated[int, Option(min=1, help="The most requests that wait; more are refused.")]
+CacheMemory = Annotated[
+    str | None, Option(metavar="SIZE", help="Memory for the attention cache, such as 8GiB.")
+]
+Tritonserver = Annotated[
+    Path | None, Option(help="The server to run. Default: the one on PATH, else the bundled one.")
+]
+LogFile = Annotated[Path | None, Option(help="Where Triton's log goes. Default: genloop's cache.")]
+
+
+def settings(
+    name: str,
+    max_context: int | None,
+    max_streams: int | None,
+    cache_memory: str | None,
+    max_queue: int,
+) -> Settings:
+    memory = None if cache_memory is None else parse_size("--cache-memory", cache_memory)
+    return Settings(name=name, limits=Limits(max_context, max_streams, memory), max_queue=max_queue)

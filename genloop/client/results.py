@@ -1,0 +1,28 @@
+"""What the clients return."""
+
+from dataclasses import dataclass
+
+from genloop.request import FinishReason
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Chunk:
+    """What a stream has made since its last chunk: usually one token, more when sending lags."""
+
+    text: str
+    """May be empty, while a character is incomplete or text could still be a stop string."""
+    token_ids: list[int]
+    num_input_tokens: int
+    finish_reason: FinishReason | None
+    """Set on the last chunk, and on no other."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Completion:
+    """A whole generation, without its prompt."""
+
+    text: str
+    token_ids: list[int]
+    """Includes the token that ended the generation, which `text` leaves out."""
+    num_input_tokens: int
+    finish_reason: FinishReason

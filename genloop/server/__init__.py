@@ -1,0 +1,1 @@
+"""Writes model repositories, and finds, starts and stops tritonserver."""

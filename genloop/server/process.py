@@ -1,0 +1,113 @@
+"""A running tritonserver."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from genloop.errors import SetupError, untag
+from genloop.server.endpoints import Endpoints
+from genloop.server.installation import Installation
+
+_START_SECONDS = 900
+_EXIT_SECONDS = 5
+# The Python backend puts paths in a shell command unquoted, and its stub reads them as ASCII.
+_PLAIN_PATH = re.compile(r"[A-Za-z0-9_./-]+")
+
+
+@dataclass(frozen=True)
+class Server:
+    endpoints: Endpoints
+    log: Path
+    process: "subprocess.Popen[bytes]"
+
+    @property
+    def url(self) -> str:
+        return self.endpoints.address("grpc")
+
+
+@contextlib.contextmanager
+def run_server(
+    installation: Installation,
+    repository: Path,
+    endpoints: Endpoints,
+    log: Path,
+    flags: Sequence[str] = (),
+    use_gpu: bool = True,
+) -> Iterator[Server]:
+    """Start a server and wait until its models are ready. On exit, nothing of it is left."""
+    endpoints = endpoints.claim()
+    parent = None if _PLAIN_PATH.fullmatch(tempfile.gettempdir()) else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="genloop-", dir=parent) as name:
+        scratch = Path(name)
+        command, environment = installation.prepare(scratch)
+        (scratch / "models").symlink_to(repository.absolute())
+        command += [
+            f"--model-repository={scratch / 'models'}",
+            f"--backend-config=python,shm-region-prefix-name={scratch.name}_",
+            f"--exit-timeout-secs={_EXIT_SECONDS}",
+            *endpoints.flags(),
+            *flags,
+        ]
+        if not use_gpu:
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        with log.open("ab") as output:
+            start = output.tell()
+            process = subprocess.Popen(
+                command,
+                env=environment,
+                cwd=scratch,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                # A Ctrl-C must reach us and not the stubs, so that they stop in order.
+                start_new_session=True,
+            )
+        try:
+            server = Server(endpoints, log, process)
+            _wait_until_ready(server, start)
+            yield server
+        finally:
+            _stop(process)
+            for region in Path("/dev/shm").glob(f"{scratch.name}_*"):
+                region.unlink(missing_ok=True)
+
+
+def _wait_until_ready(server: Server, log_start: int) -> None:
+    """Triton opens its ports once every model has loaded, and exits if one fails to."""
+    deadline = time.monotonic() + _START_SECONDS
+    while not server.endpoints.are_listening():
+        if server.process.poll() is not None:
+            text = server.log.read_bytes()[log_start:].decode(errors="replace")
+            raise SetupError(f"{_cause(text)} Triton's log is {server.log}")
+        if time.monotonic() > deadline:
+            raise SetupError(f"Triton was not ready after {_START_SECONDS} s. See {server.log}")
+        time.sleep(0.02)
+
+
+def _cause(log: str) -> str:
+    # Triton writes each message as a JSON string, with its line ends escaped.
+    lines = log.replace("\\n", "\n").replace('\\"', '"')
+    if error := untag(lines):
+        return str(error).rstrip('"')
+    found = re.search(r"(failed to load '|Poll failed|Error parsing).*", lines)
+    cause = found[0] if found else lines.strip().rpartition("\n")[2]
+    return f"Triton did not start: {cause.rstrip(chr(34) + '.')}."
+
+
+def _stop(process: "subprocess.Popen[bytes]") -> None:
+    try:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(2 * _EXIT_SECONDS)
+    finally:
+        # The stubs are in its group, and outlive a server that has crashed.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()

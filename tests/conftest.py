@@ -1,0 +1,57 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from genloop.device.driver import gpu_count
+from genloop.server import source
+from tests.support import checkpoints
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--smollm2", help="a folder to use in place of the hub's SmolLM2-135M-Instruct"
+    )
+
+
+def pytest_collection_modifyitems(items):
+    if not gpu_count():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["GENLOOP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def cuda():
+    from genloop.device.cuda import CudaDevice
+
+    return CudaDevice()
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of the tiny random checkpoint of that name, made on first use."""
+    root = tmp_path_factory.mktemp("checkpoints")
+
+    def folder(name="llama"):
+        if not (root / name).exists():
+            checkpoints.save_tiny(name, root / name)
+        return root / name
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2(request):
+    given = request.config.getoption("--smollm2")
+    return Path(given) if given else source.fetch(source.DEFAULT_MODEL)

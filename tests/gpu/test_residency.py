@@ -1,0 +1,99 @@
+"""Where tensors really travel, as CUPTI sees it in the server and in both stubs."""
+
+import shutil
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import pytest
+
+from genloop import Client
+from tests.support.checkpoints import save_tiny
+from tests.support.serving import edit, export, metric, serve_stock
+
+pytestmark = pytest.mark.gpu
+
+VOCABULARY = 32768
+STREAMS, TOKENS = 8, 50
+LOGIT_BYTES = STREAMS * TOKENS * VOCABULARY * 2
+
+
+@pytest.fixture(scope="module")
+def tracer(tmp_path_factory):
+    if not (nvcc := shutil.which("nvcc")):
+        pytest.skip("the tracer needs nvcc")
+    toolkit = Path(nvcc).resolve().parent.parent
+    roots = [toolkit, toolkit / "extras/CUPTI", *(Path(p, "nvidia/cu13") for p in sys.path)]
+    header = next(root / "include/cupti.h" for root in roots if (root / "include/cupti.h").exists())
+    cupti = next(header.parent.parent.glob("lib*/libcupti.so.*"))
+    library = tmp_path_factory.mktemp("tracer") / "trace_copies.so"
+    subprocess.run(
+        [
+            *(
+                "g++",
+                "-shared",
+                "-fPIC",
+                "-o",
+                library,
+                Path(__file__).with_name("trace_copies.cpp"),
+            ),
+            *(
+                f"-I{header.parent}",
+                f"-I{toolkit / 'include'}",
+                cupti,
+                f"-Wl,-rpath,{cupti.parent}",
+            ),
+        ],
+        check=True,
+    )
+    return library
+
+
+@pytest.fixture
+def copies(tracer, tmp_path, monkeypatch):
+    """Serves a repository under the tracer, and gives the sizes of each kind of copy."""
+    folder = tmp_path / "traces"
+    folder.mkdir()
+    monkeypatch.setenv("CUDA_INJECTION64_PATH", str(tracer))
+    monkeypatch.setenv("COPY_TRACE_FOLDER", str(folder))
+
+    def read():
+        time.sleep(1)  # The tracer writes ten times a second.
+        return {path: path.read_text().splitlines() for path in folder.iterdir()}
+
+    def measure(repository):
+        with serve_stock(repository) as server, Client(server.url) as client:
+            before = read()
+            options = {"max_tokens": TOKENS, "ignore_eos": True, "top_p": 0.9, "top_k": 50}
+            streams = [client.stream([1, 2, 3], **options) for _ in range(STREAMS)]
+            assert sum(len(c.token_ids) for stream in streams for c in stream) == STREAMS * TOKENS
+            sizes = defaultdict(list)
+            for path, lines in read().items():
+                for kind, size in map(str.split, lines[len(before.get(path, ())) :]):
+                    sizes[kind].append(int(size))
+            assert metric(server, "genloop_host_fallbacks_total") == 0
+        print({kind: (len(sizes[kind]), sum(sizes[kind]), max(sizes[kind])) for kind in sizes})
+        return sizes
+
+    return measure
+
+
+@pytest.fixture
+def repository(tmp_path):
+    save_tiny("llama", tmp_path / "checkpoint", vocab_size=VOCABULARY)
+    return export(tmp_path / "checkpoint", tmp_path / "models", "cuda")
+
+
+def test_only_the_chosen_ids_reach_the_host(copies, repository):
+    sizes = copies(repository)
+    # Each id comes down twice: for the scheduler, and in the deferred send of token_ids.
+    assert sum(sizes["to_host"]) == 2 * STREAMS * TOKENS * 4
+    assert sum(sizes["to_device"]) < LOGIT_BYTES / 100
+    assert sum(sizes["on_device"]) >= LOGIT_BYTES
+
+
+def test_the_trace_catches_logits_that_do_cross(copies, repository):
+    edit(repository / "genloop/config.pbtxt", "gpus: [0] kind: KIND_GPU", "kind: KIND_CPU")
+    assert sum(copies(repository)["to_host"]) >= LOGIT_BYTES

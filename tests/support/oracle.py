@@ -1,0 +1,45 @@
+"""What transformers makes of a checkpoint, in fp32 on the CPU."""
+
+import numpy as np
+
+
+class Oracle:
+    def __init__(self, checkpoint):
+        import torch
+        import transformers
+
+        self._torch = torch
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+            checkpoint, dtype=torch.float32
+        )
+
+    def logits(self, ids):
+        with self._torch.no_grad():
+            return self._model(self._torch.tensor([ids])).logits[0].numpy()
+
+    def greedy(self, prompt, max_tokens, **options):
+        ids = self._torch.tensor([prompt])
+        output = self._model.generate(
+            ids,
+            attention_mask=self._torch.ones_like(ids),
+            do_sample=False,
+            max_new_tokens=max_tokens,
+            **options,
+        )
+        return output[0, len(prompt) :].tolist()
+
+    def regrets(self, prompt, tokens):
+        """For each of `tokens`, how far its logit is below the best one, given those before it."""
+        logits = self.logits(prompt + tokens[:-1])[len(prompt) - 1 :]
+        return logits.max(axis=1) - logits[np.arange(len(tokens)), tokens]
+
+    def check_greedy(self, device, prompt, tokens, max_tokens):
+        """Exact in fp32. In half precision a token may differ only where two nearly tie."""
+        if device == "cpu":
+            assert tokens == self.greedy(prompt, max_tokens)
+        else:
+            assert self.regrets(prompt, tokens).max() <= NEAR_TIE
+
+
+NEAR_TIE = 0.15

@@ -1,0 +1,122 @@
+"""Real Triton servers, and the ways that other people's clients talk to them."""
+
+import contextlib
+import json
+import queue
+import re
+import time
+import urllib.request
+
+import numpy as np
+import tritonclient.grpc as triton
+from tritonclient.utils import np_to_triton_dtype
+
+from genloop.limits import DEFAULT_MAX_QUEUE, Limits
+from genloop.server.configs import Settings
+from genloop.server.endpoints import Endpoints
+from genloop.server.installation import Installation
+from genloop.server.launch import launch
+from genloop.server.process import run_server
+from genloop.server.repository import export_repository
+
+# Loopback needs no proxy, whatever the environment says.
+_http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+@contextlib.contextmanager
+def serve(checkpoint, device, precision=None, max_queue=DEFAULT_MAX_QUEUE, **limits):
+    # A small cache, so that several servers fit on one GPU.
+    limits = {"max_streams": 16, "max_context": 1024} | limits
+    settings = Settings(limits=Limits(**limits), max_queue=max_queue)
+    precision = precision or ("fp16" if device == "cuda" else None)
+    with launch(str(checkpoint), settings=settings, device=device, precision=precision) as running:
+        yield running[0]
+
+
+def export(checkpoint, folder, device="cpu", name="genloop"):
+    settings = Settings(name=name, limits=Limits(max_streams=16, max_context=1024))
+    export_repository(checkpoint, folder, settings, device, "fp16" if device == "cuda" else None)
+    return folder
+
+
+def serve_stock(repository, *flags):
+    """tritonserver with its default settings, on a repository as it stands."""
+    log = repository.with_suffix(".log")
+    return run_server(Installation.find(), repository, Endpoints(), log, flags)
+
+
+def edit(path, old, new):
+    text = path.read_text()
+    assert old in text
+    path.write_text(text.replace(old, new))
+
+
+def tensors(**values):
+    """tritonclient inputs from Python values."""
+    inputs = []
+    for name, value in values.items():
+        value = json.dumps(value) if isinstance(value, dict) else value
+        array = np.atleast_1d(np.array(value, object if isinstance(value, str | bytes) else None))
+        array = array.astype({"i": np.int32, "U": object}.get(array.dtype.kind, array.dtype))
+        tensor = triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype))
+        inputs.append(tensor.set_data_from_numpy(array))
+    return inputs
+
+
+@contextlib.contextmanager
+def plain_stream(server):
+    """A tritonclient with one open stream, and the queue of its results and errors."""
+    results = queue.SimpleQueue()
+    with triton.InferenceServerClient(server.url) as client:
+        client.start_stream(lambda result, error: results.put(error or result))
+        yield client, results
+
+
+def infer(server, outputs=None, parameters=None, **inputs):
+    """Every response to one plain tritonclient request, each a dict of lists or an error's text."""
+    requested = outputs and [triton.InferRequestedOutput(name) for name in outputs]
+    with plain_stream(server) as (client, results):
+        client.async_stream_infer(
+            "genloop", tensors(**inputs), outputs=requested, parameters=parameters
+        )
+    return [as_dict(results.get()) for _ in range(results.qsize())]
+
+
+def as_dict(result):
+    if isinstance(result, Exception):
+        return str(result)
+    names = [output.name for output in result.get_response().outputs]
+    return {name: result.as_numpy(name).tolist() for name in names}
+
+
+def post(server, path, body=None):
+    url = f"http://{server.endpoints.address('http')}/v2/{path}"
+    headers = {"Content-Type": "application/json"}
+    return _http.open(
+        urllib.request.Request(url, json.dumps(body or {}).encode(), headers), timeout=60
+    )
+
+
+def metric(server, name, model="genloop"):
+    with _http.open(f"http://{server.endpoints.address('metrics')}/metrics", timeout=60) as page:
+        return float(
+            re.search(rf'^{name}{{model="{model}".*}} (.+)$', page.read().decode(), re.M)[1]
+        )
+
+
+def steps_run(server):
+    return metric(server, "nv_inference_count", model="genloop_step")
+
+
+def steps_when_idle(server):
+    """The number of steps run so far, once it has stopped growing."""
+    last = None
+    while last != (last := steps_run(server)):
+        time.sleep(0.3)
+    return last
+
+
+def logged_errors(server):
+    """Triton's error lines since it became ready. Without a GPU, those before mean nothing."""
+    text = server.log.read_text(errors="replace").rpartition("Started GRPCInferenceService")[2]
+    return re.findall(r"^E\d{4} .*", text, re.M)

@@ -1,0 +1,107 @@
+"""The exported graph and its cache, in this process, against transformers' logits."""
+
+import numpy as np
+import pytest
+
+from genloop import InvalidRequestError
+from genloop.device.host import HostDevice
+from genloop.limits import Limits
+from genloop.manifest import StepManifest, read_manifest
+from genloop.runtime.host import StepHost
+from genloop.server.cache import cached_export
+from tests.support.checkpoints import TINY, VOCABULARY
+from tests.support.oracle import Oracle
+
+# Of the logits' spread: the mean error allowed in each precision.
+TOLERANCE = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.08}
+gpu = pytest.mark.gpu
+
+
+class Stepper:
+    """Runs spans of known texts, with each text's blocks in shuffled order."""
+
+    def __init__(self, checkpoint, precision, lengths):
+        device = "cpu" if precision == "fp32" else "cuda"
+        folder = cached_export(str(checkpoint), device, precision) / "genloop_step" / "1"
+        limits = Limits(max_context=768, max_streams=6)
+        self.host = StepHost(folder, read_manifest(folder, StepManifest), limits)
+        random = np.random.default_rng(0)
+        self.texts = [random.integers(VOCABULARY, size=length).tolist() for length in lengths]
+        self.blocks = random.permutation(self.host.capacity.blocks).reshape(6, -1).tolist()
+        self._oracle = Oracle(checkpoint)
+        self._tolerance = TOLERANCE[precision]
+
+    def check(self, *spans, **inputs):
+        """Each span is (text, start, tokens, logits)."""
+        ids = [
+            token for text, start, n, _ in spans for token in self.texts[text][start : start + n]
+        ]
+        table = [[*span, *self.blocks[text]] for text, *span in spans]
+        inputs |= {"input_ids": ids, "spans": table}
+        logits = self.host({name: np.array(v, np.int32) for name, v in inputs.items()})["logits"]
+        expected = np.concatenate(
+            [
+                self._oracle.logits(self.texts[text][: start + n])[start + n - wanted :]
+                for text, start, n, wanted in spans
+            ]
+        )
+        assert logits.shape == expected.shape
+        for row, expected_row in zip(HostDevice().adopt(logits), expected, strict=True):
+            assert np.abs(row - expected_row).mean() < self._tolerance * expected_row.std()
+
+
+@pytest.fixture(params=["fp32", pytest.param("fp16", marks=gpu), pytest.param("bf16", marks=gpu)])
+def precision(request):
+    return request.param
+
+
+@pytest.mark.parametrize("name", TINY)
+def test_ragged_steps_give_the_logits_of_transformers(tiny, name, precision):
+    stepper = Stepper(tiny(name), precision, lengths=[8, 16, 520])
+    stepper.check((0, 0, 2, 1), (1, 0, 9, 1))
+    stepper.check((2, 0, 128, 0))
+    stepper.check((0, 2, 1, 1), (2, 128, 127, 0), (1, 9, 1, 1))
+    for i in range(3):  # Three rows in a graph for four, across the end of a block.
+        stepper.check((0, 3 + i, 1, 1), (1, 10 + i, 1, 1), (2, 255 + i, 1, 1))
+    stepper.check((2, 258, 128, 8))
+    stepper.check((2, 386, 125, 1))
+    for i in range(3):  # Into the graphs for long contexts.
+        stepper.check((2, 511 + i, 1, 1), (1, 13 + i, 1, 1))
+    stepper.check((0, 6, 1, 1))
+
+
+def test_cache_past_a_spans_start_is_void(tiny, precision):
+    stepper = Stepper(tiny(), precision, lengths=[20])
+    stepper.check((0, 0, 20, 1))
+    stepper.texts[0][10:] = range(10)
+    stepper.check((0, 10, 1, 1))
+    stepper.check((0, 11, 5, 5))
+
+
+def test_a_copied_prefix_needs_no_computing_and_leaves_its_source_whole(tiny, precision):
+    stepper = Stepper(tiny(), precision, lengths=[41, 33])
+    stepper.texts[1][:30] = stepper.texts[0][:30]
+    stepper.check((0, 0, 40, 1))
+    copies = [[stepper.blocks[0][0], stepper.blocks[1][0], 30]]
+    stepper.check((1, 30, 3, 3), (0, 40, 1, 1), copies=copies)
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"spans": [[0, 2, 1, 0]]},
+        {"spans": [[0, 1, 2, 0]]},
+        {"spans": [[-1, 1, 1, 0]]},
+        {"spans": [[768, 1, 1, 0]]},
+        {"spans": [[2**31 - 1, 1, 1, 0]]},
+        {"spans": [[0, 1, 1, 6]]},
+        {"spans": [[0, 1, 1, -1]]},
+        {"spans": [[0, 1, 1]]},
+        {"spans": [[0, 1, 1, 0]], "copies": [[0, 6, 1]]},
+        {},
+    ],
+)
+def test_a_step_outside_the_cache_is_refused(tiny, inputs):
+    host = Stepper(tiny(), "fp32", lengths=[]).host
+    with pytest.raises(InvalidRequestError, match=r"spans|copies"):
+        host({name: np.array(v, np.int32) for name, v in (inputs | {"input_ids": [1]}).items()})

@@ -1,0 +1,209 @@
+"""Both samplers: the NumPy reference here, and the CUDA kernel where there is a GPU."""
+
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+
+from genloop.device.host import HostDevice
+from genloop.request import Options
+from genloop.sampling import reference
+from genloop.sampling.base import NO_TOKEN, Draw
+from genloop.sampling.fused import FusedSampler, kernel_source
+
+inf, nan = np.inf, np.nan
+
+
+def runner(device, sampler):
+    def run(logits, draws, histories=()):
+        table = np.zeros((len(draws), max(draw.position for draw in draws) + 1), np.int32)
+        for slot, history in enumerate(histories):
+            table[slot, : len(history)] = history
+        expected, table = table.copy(), device.adopt(table)
+        tokens = sampler(device.adopt(logits), draws, table)
+        for draw, token in zip(draws, tokens, strict=True):
+            if token != NO_TOKEN:
+                expected[draw.slot, draw.position] = token
+        assert (HostDevice().adopt(table) == expected).all()
+        return tokens
+
+    return run
+
+
+@pytest.fixture
+def sample(device, request):
+    if device == "cpu":
+        return runner(HostDevice(), reference.sample)
+    cuda = request.getfixturevalue("cuda")
+    cuda.activate()
+    return runner(cuda, FusedSampler(cuda))
+
+
+def many(sample, row, count, history=(), prompt_length=0, banned=(), dtype=np.float32, **options):
+    """`count` draws from one row, each with its own seed."""
+    options = Options(**options)
+    draws = [Draw(i, len(history), prompt_length, options, i, banned) for i in range(count)]
+    return sample(np.tile(np.array(row, dtype), (count, 1)), draws, [history] * count)
+
+
+def transformers_probabilities(row, history, options):
+    import torch
+    import transformers as t
+
+    steps = [t.RepetitionPenaltyLogitsProcessor(options.get("repetition_penalty", 1.0))]
+    steps += [
+        warper(options[name])
+        for name, warper in [
+            ("temperature", t.TemperatureLogitsWarper),
+            ("min_p", t.MinPLogitsWarper),
+            ("top_k", t.TopKLogitsWarper),
+            ("top_p", t.TopPLogitsWarper),
+        ]
+        if name in options
+    ]
+    scores = t.LogitsProcessorList(steps)(torch.tensor([history]), torch.tensor(row)[None])
+    return scores[0].softmax(0).numpy()
+
+
+def assert_distributed_as(tokens, probabilities):
+    counts = np.bincount(tokens, minlength=len(probabilities))
+    possible = probabilities > 0
+    assert not counts[~possible].any()
+    expected = len(tokens) * probabilities[possible]
+    chi_square, freedom = ((counts[possible] - expected) ** 2 / expected).sum(), possible.sum() - 1
+    assert freedom > 1
+    assert chi_square < freedom + 5 * np.sqrt(2 * freedom)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.6},
+        {"temperature": 3.0},
+        {"top_k": 5},
+        {"top_p": 0.7},
+        {"min_p": 0.2},
+        {"repetition_penalty": 1.8},
+        {"temperature": 1.5, "min_p": 0.1, "top_k": 12, "top_p": 0.8, "repetition_penalty": 1.3},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution_of_transformers(sample, options):
+    row = np.random.default_rng(1).normal(size=24).astype(np.float32)
+    history = [int(row.argmax()), int(row.argmin()), 3]
+    tokens = many(sample, row, 6000, history, prompt_length=2, **options)
+    assert_distributed_as(tokens, transformers_probabilities(row, history, options))
+
+
+def test_one_seed_gives_independent_draws_at_successive_positions(sample):
+    draws = [Draw(0, position, 0, Options(), 7) for position in range(3000)]
+    tokens = np.array(sample(np.zeros((3000, 5), np.float32), draws))
+    assert_distributed_as(tokens[::2] * 5 + tokens[1::2], np.full(25, 1 / 25))
+
+
+def test_a_seeded_row_does_not_depend_on_its_neighbours(sample):
+    logits = np.random.default_rng(2).normal(size=(8, 1000)).astype(np.float32)
+    for position in range(20):
+        seeded = Draw(0, position, 0, Options(top_p=0.9), 11)
+        others = [Draw(i, i, 0, Options(top_k=i), 100 + i) for i in range(1, 8)]
+        assert sample(logits[-1:], [seeded]) == sample(logits, [*others, seeded])[-1:]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "allowed"),
+    [
+        ([1, 3, 2.9], {"top_p": 1e-9}, {1}),
+        ([1, 3, 2.9], {"top_p": 1e-60}, {1}),
+        ([1, 1.5, 2], {"top_p": 1.0}, {0, 1, 2}),
+        ([1, 3, 2.9], {"top_k": 1}, {1}),
+        ([1, 1.5, 2], {"top_k": -1}, {0, 1, 2}),
+        ([1, 1.5, 2], {"top_k": 2**40}, {0, 1, 2}),
+        ([2, 1, 2, 2], {"top_k": 2}, {0, 2, 3}),
+        ([0.0, -0.0, -1], {"top_k": 1}, {0, 1}),
+        ([1, 3, 2.9], {"min_p": 1.0}, {1}),
+        ([40, 39], {"temperature": 1e-4, "dtype": np.float16}, {0}),
+        ([3e38, -3e38], {"temperature": 1e-5}, {0}),
+        ([1, 3, 3], {"temperature": 0}, {1}),
+        ([-inf, 0, -inf, 0], {"top_k": 3, "top_p": 0.99}, {1, 3}),
+        ([9, 1, 1, 9], {"banned": (0, 3)}, {1, 2}),
+        ([9, 1], {"banned": (0, 1)}, {NO_TOKEN}),
+    ],
+    ids=str,
+)
+def test_edges(sample, row, options, allowed):
+    assert set(many(sample, row, 100, **options)) == allowed
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "token"),
+    [
+        ([3, 2.9, 2.8, 2], {"repetition_penalty": 2.0}, 3),
+        ([-1, -1.1, -1.2, -1.5], {"repetition_penalty": 2.0}, 3),
+        ([2.5, 3, 2.9, 2], {"presence_penalty": 1.0}, 0),
+        ([0, 3, 2.4, 0], {"presence_penalty": 1.0}, 1),
+        ([0, 3, 2.4, 0], {"frequency_penalty": 1.0}, 2),
+        ([3, 2, 2, 0], {"frequency_penalty": -0.6}, 1),
+    ],
+    ids=str,
+)
+def test_only_the_repetition_penalty_sees_the_prompt(sample, row, options, token):
+    history = [0, 0, 1, 2, 1]
+    assert many(sample, row, 1, history, prompt_length=2, temperature=0, **options) == [token]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize("bad", [[nan] * 3, [1, nan, 2], [1, inf, 2], [-inf] * 3])
+def test_only_the_row_without_a_distribution_fails(sample, bad, temperature):
+    logits = np.array([[-inf, 1, -inf], bad, [-inf, -inf, 0]], np.float16)
+    draws = [Draw(i, 0, 0, Options(temperature=temperature, top_p=0.5), i) for i in range(3)]
+    assert sample(logits, draws) == [1, NO_TOKEN, 2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+@pytest.mark.parametrize("vocabulary", [7, 1000, 50257, 128256])
+def test_the_kernel_equals_the_reference(cuda, vocabulary, dtype):
+    random = np.random.default_rng(vocabulary)
+    rows = 256
+    choices = {
+        "temperature": [0, 0.3, 0.8, 1, 2],
+        "top_k": [0, 0, 1, 5, 50, 600, 20000],
+        "top_p": [1, 1, 0.95, 0.5, 0.01],
+        "min_p": [0, 0, 0.05],
+        "repetition_penalty": [1, 1, 1.3],
+        "presence_penalty": [0, 0, 0.7],
+        "frequency_penalty": [0, 0, -0.3, 0.4],
+    }
+    logits = random.normal(size=(rows, vocabulary)) * random.choice([0.1, 1, 4], (rows, 1))
+    logits[random.random(logits.shape) < 0.05] = -inf
+    logits = logits.astype(dtype)
+    # Histories and bans are of likely tokens, so that they change the result.
+    likely = np.argsort(-logits.astype(np.float32))[:, :30]
+    histories = [random.choice(row, random.integers(1, 1500)) for row in likely]
+    draws = [
+        Draw(
+            slot,
+            len(history),
+            int(random.integers(len(history))),
+            Options(
+                **{name: values[random.integers(len(values))] for name, values in choices.items()}
+            ),
+            int(random.integers(2**64, dtype=np.uint64)),
+            tuple(likely[slot, : random.integers(3)].tolist()),
+        )
+        for slot, history in enumerate(histories)
+    ]
+    cuda.activate()
+    expected = runner(HostDevice(), reference.sample)(logits, draws, histories)
+    assert runner(cuda, FusedSampler(cuda))(logits, draws, histories) == expected
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
+@pytest.mark.parametrize("half_logits", [False, True])
+def test_the_kernel_compiles_without_warnings(tmp_path, half_logits):
+    (tmp_path / "sample.cu").write_text(kernel_source(half_logits))
+    command = ["nvcc", "-std=c++17", "-Werror=all-warnings", "-ptx", "sample.cu"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+    assert ".entry sample(" in (tmp_path / "sample.ptx").read_text()
