@@ -37,7 +37,7 @@ class Builder:
         self._graph.outputs.append(value)
 
     def weight(self, name: str, shape: Shape, read: Callable[[], NDArray[Any]]) -> ir.Value:
-        """A float constant that is read only while it is saved, so one is in memory at a time."""
+        """A float constant. A matrix is read only while it is saved, one at a time."""
 
         def convert() -> ir.TensorProtocol:
             try:
@@ -48,8 +48,11 @@ class Builder:
                         values = np.asarray(values, np.float32).astype(self.float_type.numpy())
             except FloatingPointError as error:
                 raise SetupError(f"{name} overflows {self._precision}. Use bf16.") from error
-            return ir.Tensor(np.ascontiguousarray(values), self.float_type)
+            return ir.Tensor(np.ascontiguousarray(values), self.float_type, name=name)
 
+        if len(shape) == 1:
+            # Small ones are saved inside the graph, where onnx-ir would bury our error in its own.
+            return self._constant(convert())
         return self._constant(ir.LazyTensor(convert, self.float_type, ir.Shape(shape), name=name))
 
     def integers(self, *values: int) -> ir.Value:

@@ -46,7 +46,7 @@ _LLAMA_NAMES = Names(
 
 def _gpt2(config: Any) -> Decoder:
     _require(config, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
-    _require(config, add_cross_attention=False)
+    _require(config, add_cross_attention=False, is_causal=True)
     return Decoder(
         names=_GPT2_NAMES,
         vocabulary=config.vocab_size,
@@ -107,6 +107,7 @@ FAMILIES: dict[str, Callable[[Any], Decoder]] = {
 
 
 def _llama_like(config: Any) -> Decoder:
+    _require(config, is_causal=True)
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     return Decoder(
         names=_LLAMA_NAMES,

@@ -17,7 +17,7 @@ _HEAD = "lm_head.weight"
 
 
 class StepGraph:
-    """Builds the graph, checking every tensor's name and shape before any weight is read."""
+    """Builds the graph, checking every tensor's name and shape before any matrix is read."""
 
     def __init__(
         self, decoder: Decoder, weights: Weights, device: DeviceKind, precision: Precision | None

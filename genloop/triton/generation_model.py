@@ -33,6 +33,8 @@ _CANCEL_RECEIVED = Output("", np.empty(0, np.int32), 0, FinishReason.CANCELLED)
 class GenerationModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading(args, ["step_model", "max_queue"]) as instance:
+            if not instance.decoupled:
+                raise SetupError(f"{instance.name} must be decoupled in its config.")
             if "step_model" not in instance.parameters:
                 raise SetupError(f"{instance.name} needs the parameter step_model in its config.")
             self._step_name = instance.parameters["step_model"]

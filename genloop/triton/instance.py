@@ -19,6 +19,7 @@ class Instance:
     folder: Path
     parameters: dict[str, str]
     gpu: int | None
+    decoupled: bool
 
 
 @contextlib.contextmanager
@@ -52,6 +53,7 @@ def _instance(args: dict[str, str], known: Collection[str]) -> Instance:
         folder=Path(args["model_repository"], args["model_version"]),
         parameters=parameters,
         gpu=int(args["model_instance_device_id"]) if on_gpu else None,
+        decoupled=pb_utils.using_decoupled_model_transaction_policy(config),
     )
 
 

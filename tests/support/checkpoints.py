@@ -74,7 +74,7 @@ def save_tiny(name, folder, **changes):
     config = transformers.AutoConfig.for_model(family, **fields | special | changes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    # The usual initialization leaves gains at 1, biases at 0 and attention flat, which hides faults.
+    # As initialized, gains are 1, biases 0 and attention flat, which would hide faults.
     for parameter_name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and parameter_name.endswith("weight")
         torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2)

@@ -1,0 +1,3 @@
+from genloop.triton.generation_model import GenerationModel
+
+TritonPythonModel = GenerationModel

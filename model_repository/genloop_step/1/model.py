@@ -1,0 +1,3 @@
+from genloop.triton.step_model import StepModel
+
+TritonPythonModel = StepModel

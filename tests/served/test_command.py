@@ -1,0 +1,159 @@
+"""The `genloop` command, as a process."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from genloop import Client, GenloopError, InvalidRequestError, SetupError
+from genloop.server.cache import cached_export
+from genloop.server.installation import Installation
+from tests.support.oracle import Oracle
+from tests.support.serving import export
+
+GENLOOP = [sys.executable, "-m", "genloop"]
+ANY_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
+
+
+def genloop(*arguments, **environment):
+    command = [*GENLOOP, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+
+
+def refusal(*arguments, **environment):
+    """The one line that explains why the command failed."""
+    result = genloop(*arguments, **environment)
+    assert (result.returncode, result.stdout) == (1, "")
+    *progress, line = result.stderr.splitlines()
+    assert all(text.startswith(("Fetching", "Starting")) for text in progress)
+    return line
+
+
+@pytest.fixture
+def checkpoint(tiny):
+    cached_export(str(tiny()), "cpu", None)
+    return tiny()
+
+
+@contextlib.contextmanager
+def serving(*arguments):
+    command = [*GENLOOP, "serve", *ANY_PORTS, *arguments]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(
+                found[1] for line in process.stderr if (found := re.search(r"gRPC +(.+)", line))
+            )
+            yield process, url
+        finally:
+            process.terminate()
+
+
+def test_generate_prints_the_text_and_nothing_else(checkpoint, device):
+    result = genloop(
+        "generate", "Hello", "--model", checkpoint, "--max-tokens=1", "--device", device
+    )
+    oracle = Oracle(checkpoint)
+    expected = oracle.tokenizer.decode(oracle.greedy(oracle.tokenizer.encode("Hello"), 1))
+    assert (result.returncode, result.stdout) == (0, f"Hello{expected}\n")
+    assert "successfully unloaded" in Path(re.search("log is (.+)", result.stderr)[1]).read_text()
+
+
+def test_awkward_paths_work(tiny, tmp_path):
+    folder = tmp_path / "my (new) dönér 語"
+    (folder / "tmp").mkdir(parents=True)
+    (folder / "model").symlink_to(tiny())
+    environment = {"GENLOOP_CACHE": str(folder), "TMPDIR": str(folder / "tmp")}
+    result = genloop("generate", "é", "--model", folder / "model", "--device=cpu", **environment)
+    assert result.returncode == 0, result.stderr
+    assert not list((folder / "tmp").glob("genloop*"))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_serve_applies_its_flags_and_leaves_nothing_behind(checkpoint, number):
+    regions = set(Path("/dev/shm").iterdir())
+    with serving(checkpoint, "--name=tiny", "--max-context=3000", "--device=cpu") as (process, url):
+        children = psutil.Process(process.pid).children(recursive=True)
+        listening = [c.laddr.ip for c in children[0].net_connections() if c.status == "LISTEN"]
+        assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 3
+        with Client(url, model="tiny") as client:
+            with pytest.raises(InvalidRequestError, match="max_context 3000"):
+                client.generate([1] * 3000)
+            stream = client.stream("a", max_tokens=2999, ignore_eos=True)
+            next(stream)
+            process.send_signal(number)
+            with pytest.raises(GenloopError):
+                list(stream)
+        assert process.wait(30) == 0
+    assert psutil.wait_procs(children, timeout=5)[1] == []
+    assert set(Path("/dev/shm").iterdir()) <= regions
+
+
+def test_serve_takes_an_exported_repository_and_reports_a_crash(tiny, tmp_path):
+    repository = export(tiny(), tmp_path, name="mine")
+    assert "config.pbtxt" in refusal("serve", repository, "--max-streams=2", *ANY_PORTS)
+    with serving(repository) as (process, url), Client(url, model="mine") as client:
+        assert client.generate("a", min_tokens=16).finish_reason == "length"
+        psutil.Process(process.pid).children()[0].kill()
+        assert process.wait(30) == 1
+        assert "Triton exited with status -9" in process.stderr.read()
+
+
+def test_a_busy_port_is_named(checkpoint):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        line = refusal("serve", checkpoint, *ANY_PORTS, f"--grpc-port={port}")
+    assert re.fullmatch(
+        f"genloop: Cannot listen on 127.0.0.1:{port}: .* another --grpc-port.", line
+    )
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["no-such/model"], "no-such/model is not a folder, and the Hugging Face Hub did not"),
+        (["./no/such/folder"], "is neither a checkpoint's folder nor a name"),
+        (["--device=cuda"], "No NVIDIA GPU is visible. Use --device cpu"),
+        (["--device=cpu", "--dtype=fp16"], "--dtype can be fp32"),
+        (["--tritonserver=/no/such/file"], "not an executable file"),
+        (["--name=a b"], "The name 'a b' will not do"),
+        (["--cache-memory=lots"], "--cache-memory must be a size"),
+    ],
+)
+def test_a_bad_set_up_gets_one_line_with_the_remedy(arguments, message):
+    hidden = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
+    assert message in refusal("serve", *ANY_PORTS, *arguments, **hidden)
+
+
+def test_a_limit_that_the_model_cannot_meet_gets_one_line(checkpoint):
+    line = refusal("serve", checkpoint, *ANY_PORTS, "--device=cpu", "--max-context=9999")
+    assert line.startswith("genloop: max_context must be from 2 to the model's 4096, not 9999. ")
+
+
+def test_a_bad_option_is_refused_before_anything_starts():
+    assert genloop("generate", "a", "--top-p=2").stderr.startswith("genloop: top_p must be from")
+
+
+def test_numpy_2_is_refused_with_the_bundled_server(monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr(np, "__version__", "2.3.0")
+    with pytest.raises(SetupError, match=r"NumPy 2\.3\.0\. Run `pip install 'numpy<2'`"):
+        Installation.find()
+
+
+def test_a_given_server_comes_before_one_on_path_which_comes_before_the_bundled(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    bundled = Installation.find()
+    assert bundled.is_bundled
+    (tmp_path / "tritonserver").touch(0o755)
+    assert Installation.find().binary == tmp_path / "tritonserver"
+    assert Installation.find(bundled.binary) == bundled
