@@ -25,8 +25,8 @@ _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft
 def generate(
     prompt: Annotated[str, Argument(help="The text to continue.")],
     model: Annotated[str, Option(help=flags.MODEL_HELP)] = source.DEFAULT_MODEL,
-    max_tokens: Annotated[int, Option(help="The most tokens to make.")] = 64,
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.0,
+    max_tokens: Annotated[int, Option(help="The most tokens to make.")] = 48,
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.7,
     top_k: Annotated[int, Option(help="Draw among this many tokens; 0 is all.")] = 0,
     top_p: Annotated[float, Option(help="Draw among the tokens that hold this share.")] = 1.0,
     seed: Annotated[int | None, Option(help="Makes the draws repeatable.")] = None,

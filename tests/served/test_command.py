@@ -58,7 +58,14 @@ def serving(*arguments):
 
 def test_generate_prints_the_text_and_nothing_else(checkpoint, device):
     result = genloop(
-        "generate", "Hello", "--model", checkpoint, "--max-tokens=1", "--device", device
+        "generate",
+        "Hello",
+        "--model",
+        checkpoint,
+        "--max-tokens=1",
+        "--temperature=0",
+        "--device",
+        device,
     )
     oracle = Oracle(checkpoint)
     expected = oracle.tokenizer.decode(oracle.greedy(oracle.tokenizer.encode("Hello"), 1))
