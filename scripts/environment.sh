@@ -28,6 +28,15 @@ runtime_extra() {
   if [[ $driver =~ ^[0-9]+$ ]] && ((driver >= 580)); then echo cuda13; else echo cpu; fi
 }
 
+# Several times faster than pip. It does not read pip's settings, so it is given pip's index.
+install_with_uv() {
+  local index
+  index=${PIP_INDEX_URL:-$("$venv/bin/python" -m pip config get global.index-url 2>/dev/null)} || true
+  "$venv/bin/python" -m pip install -qq uv >&2 &&
+    env ${index:+UV_DEFAULT_INDEX="$index"} "$venv/bin/uv" pip install --python "$venv/bin/python" -e "$1" 2>&1 |
+    grep --line-buffered -v '^ [+-] ' >&2
+}
+
 prepare() {
   local runtime extras stamp python
   runtime=$(runtime_extra)
@@ -46,14 +55,11 @@ prepare() {
       "$venv/bin/python" -m pip uninstall -qq -y onnxruntime onnxruntime-gpu >&2
     fi
     echo "$runtime" >"$venv/.runtime"
-    echo "Installing genloop[$extras]; pip's log is $venv/install.log" >&2
-    # Python compiles the few modules that are used when it first imports them.
-    "$venv/bin/python" -m pip install --no-compile -e "$root[$extras]" 2>&1 |
-      tee "$venv/install.log" |
-      sed -un 's/^Collecting \([A-Za-z0-9_.-]*\).*/ \1/p; s/^Installing collected.*/ .../p' |
-      while IFS= read -r name; do printf %s "$name" >&2; done ||
-      fail "pip failed: $(grep -m1 '^ERROR' "$venv/install.log")"
-    echo >&2
+    echo "Installing genloop[$extras] into $venv" >&2
+    # The dev extra goes through pip, whose settings decide which build of torch is taken.
+    { (($# == 0)) && install_with_uv "$root[$extras]"; } ||
+      "$venv/bin/python" -m pip install --no-compile -q -e "$root[$extras]" >&2 ||
+      fail "The install failed; pip's reason is above."
     touch "$stamp"
   fi
   export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH

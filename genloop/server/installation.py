@@ -45,6 +45,9 @@ class Installation:
             backends = scratch / "backends"
             for path in (*files, self._stubs / _PYTHON / _STUB):
                 _link(backends / "python" / path.name, path)
+            # This folder is on the stub's sys.path. The stub reads paths as ASCII, so without the
+            # link it would miss an editable install in a folder with any other character.
+            _link(backends / "python" / "genloop", Path(__file__).parents[1])
         # Otherwise the stub silently takes another Python's library, or finds none.
         if libpython := _libpython():
             _link(libraries / libpython.name, libpython)
