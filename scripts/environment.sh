@@ -62,5 +62,7 @@ prepare() {
       fail "The install failed; pip's reason is above."
     touch "$stamp"
   fi
+  # Nothing is compiled at install, so without bytecode every start would compile its imports.
+  unset PYTHONDONTWRITEBYTECODE
   export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 }
