@@ -1,10 +1,12 @@
 """Every live sequence's token ids, kept where the logits are."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from genloop.device.base import Array, Device
+
+
+Run = tuple[int, int, int]
+"""A slot, a start and a count."""
 
 
 class TokenTable:
@@ -17,12 +19,21 @@ class TokenTable:
         self._device = device
         self._context = context
         self.ids = device.zeros((slots, context), np.int32)
+        self._offered: tuple[list[Run], Array] | None = None
 
     def write(self, slot: int, tokens: list[int]) -> None:
+        self._offered = None
         self._device.write(self.ids[slot, : len(tokens)], np.array(tokens, np.int32))
 
-    def gather(self, runs: Iterable[tuple[int, int, int]]) -> Array:
-        """The ids of each (slot, start, count), end to end."""
+    def offer(self, runs: list[Run], ids: Array) -> None:
+        """Note that `ids` is what `gather(runs)` would give. The tokens just drawn are usually
+        the next step's whole input, and passing them on saves a kernel and a wait for it."""
+        self._offered = runs, ids
+
+    def gather(self, runs: list[Run]) -> Array:
+        """The ids of these runs, end to end."""
+        if self._offered and self._offered[0] == runs:
+            return self._offered[1]
         indices: list[int] = []
         for slot, start, count in runs:
             first = slot * self._context + start

@@ -56,7 +56,7 @@ class Engine:
         self._inbox: deque[tuple[Callable[[Generation], None], Generation]] = deque()
         self._intake = threading.RLock()
         self._loop = asyncio.new_event_loop()
-        self._wake = asyncio.Event()
+        self._idle: asyncio.Future[None] | None = None
         self._closing = False
         self._threads = [
             threading.Thread(target=self._sender.run, name="genloop-sender", daemon=True),
@@ -81,7 +81,7 @@ class Engine:
         """End the open requests with an error, and wait for both threads."""
         self._sender.stop()
         self._closing = True
-        self._loop.call_soon_threadsafe(self._wake.set)
+        self._wake()
         for thread in self._threads:
             thread.join()
         self._loop.close()
@@ -90,7 +90,21 @@ class Engine:
         """Have the loop change the scheduler, which must stand still while a plan is running."""
         with self._intake:
             self._inbox.append((action, generation))
-        self._loop.call_soon_threadsafe(self._wake.set)
+            self._wake()
+
+    def _wake(self) -> None:
+        # Only an idle loop is sent a callback. A busy one may not yield for a long time.
+        with self._intake:
+            if idle := self._idle:
+                self._idle = None
+                self._loop.call_soon_threadsafe(idle.set_result, None)
+
+    async def _wait_for_work(self) -> None:
+        with self._intake:
+            if self._inbox or self._closing:
+                return
+            idle = self._idle = self._loop.create_future()
+        await idle
 
     def _run_loop(self) -> None:
         self._device.activate()
@@ -98,13 +112,12 @@ class Engine:
 
     async def _run(self) -> None:
         while not self._closing:
-            self._wake.clear()
             while self._inbox:
                 action, generation = self._inbox.popleft()
                 action(generation)
             plan = self._scheduler.plan()
             if not plan.spans:
-                await self._wake.wait()
+                await self._wait_for_work()
                 continue
             try:
                 await self._advance(plan)
@@ -142,7 +155,9 @@ class Engine:
         if self._device.is_gpu and isinstance(logits, np.ndarray):
             self._on_host_logits()
         draws = [generation.next_draw() for generation in generations]
-        return self._sampler(self._device.adopt(logits), draws, self._table.ids)
+        chosen = self._sampler(self._device.adopt(logits), draws, self._table.ids)
+        self._table.offer([(draw.slot, draw.position, 1) for draw in draws], chosen.on_device)
+        return chosen.tokens
 
     def _finish(self, generation: Generation, ending: FinishReason | GenerationError) -> None:
         generation.ending = ending

@@ -23,8 +23,15 @@ class Draw(NamedTuple):
     banned: tuple[int, ...] = ()
 
 
+class Chosen(NamedTuple):
+    """A token for each row, twice over."""
+
+    tokens: list[int]
+    on_device: Array
+
+
 class Sampler(Protocol):
-    def __call__(self, logits: Array, draws: Sequence[Draw], table: Array) -> list[int]:
+    def __call__(self, logits: Array, draws: Sequence[Draw], table: Array) -> Chosen:
         """Choose a token for each row of `logits`, and write it to `table[slot, position]`.
 
         On return the table is complete and `logits` is no longer being read.

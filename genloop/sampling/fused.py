@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from genloop.device.base import Array
-from genloop.sampling.base import Draw
+from genloop.sampling.base import Chosen, Draw
 from genloop.sampling.reference import min_p_margin
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class FusedSampler:
         }
         self._marks = device.empty((1,), np.int32)
 
-    def __call__(self, logits: Array, draws: Sequence[Draw], table: Array) -> list[int]:
+    def __call__(self, logits: Array, draws: Sequence[Draw], table: Array) -> Chosen:
         rows, vocabulary = logits.shape
         packed, marked_rows = _pack(draws, vocabulary)
         if self._marks.size < marked_rows * vocabulary:
@@ -50,8 +50,7 @@ class FusedSampler:
             (logits, np.int32(vocabulary), settings, table, context, self._marks, chosen),
             shared_mem=4 * -(-vocabulary // _TILE),
         )
-        tokens: list[int] = self._device.download(chosen).tolist()
-        return tokens
+        return Chosen(self._device.download(chosen).tolist(), chosen)
 
 
 def _pack(draws: Sequence[Draw], vocabulary: int) -> tuple[bytes, int]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from genloop.device.base import Array, Ints
 from genloop.request import Options
-from genloop.sampling.base import NO_TOKEN, Draw
+from genloop.sampling.base import NO_TOKEN, Chosen, Draw
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
@@ -20,14 +20,14 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LAST_BELOW_ONE = np.float32(1 - 2**-24)
 
 
-def sample(logits: Array, draws: Sequence[Draw], table: Array) -> list[int]:
+def sample(logits: Array, draws: Sequence[Draw], table: Array) -> Chosen:
     tokens = []
     for row, draw in zip(logits, draws, strict=True):
         token = _choose(adjusted_scores(row, draw, table[draw.slot, : draw.position]), draw)
         if token != NO_TOKEN:
             table[draw.slot, draw.position] = token
         tokens.append(token)
-    return tokens
+    return Chosen(tokens, np.array(tokens, np.int32))
 
 
 def adjusted_scores(logits: Array, draw: Draw, history: Ints) -> Floats:

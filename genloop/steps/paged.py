@@ -18,7 +18,7 @@ class PagedStep:
     async def __call__(self, plan: Plan, table: TokenTable) -> Array:
         inputs = {
             "spans": encode_spans(plan.spans),
-            "input_ids": table.gather((s.sequence.slot, s.start, s.tokens) for s in plan.spans),
+            "input_ids": table.gather([(s.sequence.slot, s.start, s.tokens) for s in plan.spans]),
         }
         if plan.copies:
             inputs["copies"] = np.array(plan.copies, np.int32)

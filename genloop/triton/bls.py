@@ -1,8 +1,6 @@
 """Calls to another model in the same server."""
 
-import asyncio
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import triton_python_backend_utils as pb_utils
 
@@ -18,17 +16,14 @@ class Callee:
         if host_outputs:
             memory = pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)
             self._request["preferred_memory"] = memory
-        # `async_exec` is this on the default executor, where other work could hold up a step.
-        self._executor = ThreadPoolExecutor(1, thread_name_prefix="genloop-bls")
 
     async def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        return await asyncio.get_running_loop().run_in_executor(self._executor, self.call, inputs)
+        """The engine's `Infer`. It waits on the calling thread, with the GIL released: the loop
+        has nothing else to run, and `async_exec` would add two thread switches to every token."""
+        return self.call(inputs)
 
     def call(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         response = pb_utils.InferenceRequest(inputs=to_tensors(inputs), **self._request).exec()
         if response.has_error():
             raise GenerationError(f"the model {self._model} failed: {response.error().message()}")
         return to_arrays(response.output_tensors())
-
-    def close(self) -> None:
-        self._executor.shutdown()

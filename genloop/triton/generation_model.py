@@ -68,7 +68,6 @@ class GenerationModel:
     def finalize(self) -> None:
         if self._engine:
             self._engine.close()
-        self._callee.close()
 
     def _start_engine(self) -> Engine:
         """Done at the first request: only the step model knows what its cache holds, and Triton

@@ -21,7 +21,8 @@ def runner(device, sampler):
         for slot, history in enumerate(histories):
             table[slot, : len(history)] = history
         expected, table = table.copy(), device.adopt(table)
-        tokens = sampler(device.adopt(logits), draws, table)
+        tokens, on_device = sampler(device.adopt(logits), draws, table)
+        assert on_device.tolist() == tokens
         for draw, token in zip(draws, tokens, strict=True):
             if token != NO_TOKEN:
                 expected[draw.slot, draw.position] = token
