@@ -31,6 +31,12 @@ class Limits:
             **{name: parsers.get(name, parse_count)(name, parameters[name]) for name in given}
         )
 
+    def check_context(self, most: int) -> None:
+        if self.max_context and not 2 <= self.max_context <= most:
+            raise SetupError(
+                f"max_context must be from 2 to the model's {most}, not {self.max_context}."
+            )
+
     def to_parameters(self) -> dict[str, str]:
         return {name: str(value or "auto") for name, value in asdict(self).items()}
 

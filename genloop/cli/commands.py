@@ -12,8 +12,9 @@ from genloop.cli import flags
 from genloop.cli.flags import DeviceChoice, DtypeChoice
 from genloop.client import Client, Stream
 from genloop.errors import UnavailableError
-from genloop.limits import DEFAULT_MAX_QUEUE
+from genloop.limits import DEFAULT_MAX_QUEUE, Limits
 from genloop.server import repository, source
+from genloop.server.configs import Settings
 from genloop.server.endpoints import LOOPBACK, Endpoints
 from genloop.server.launch import choose_device, launch
 from genloop.wire.options import parse_options
@@ -46,8 +47,11 @@ def generate(
         "stop": stop,
     }
     parse_options(options)  # A mistake is reported now, and not after a download.
+    # One stream needs little cache and few CUDA graphs. A repository keeps its own limits.
+    limits = Limits(max_streams=None if repository.is_repository(model) else 1)
     running = launch(
         model,
+        settings=Settings(limits=limits),
         endpoints=Endpoints(http=None, metrics=None),
         device=device.kind,
         precision=dtype.precision,

@@ -20,6 +20,8 @@ from genloop.wire.step import Spans
 _PROVIDER = "CUDAExecutionProvider"
 _ONNX_TYPES = {"fp16": 10, "bf16": 16}
 _NO_GRAPH = -1
+# For activations, and for the generation model, which may not have loaded yet.
+_RESERVED_BYTES = 1 << 30
 # Past this context, attention splits a stream's keys across thread blocks. That is chosen at
 # capture, and costs a short context time, so each batch size has a graph for either side.
 _SHORT_CONTEXT = 512
@@ -51,7 +53,8 @@ class CudaRuntime:
         }
         self._session = open_session(folder, _PROVIDER, options)
         self._input_names = {value.name for value in self._session.get_inputs()}
-        self.capacity = capacity = sizing.size_cache(model, limits, sizing.CUDA, device.free_memory)
+        free_memory = max(0, device.free_memory - _RESERVED_BYTES)
+        self.capacity = capacity = sizing.size_cache(model, limits, sizing.CUDA, free_memory)
 
         # The rows that pad a batch to its graph's size write to one spare block.
         self._spare_block = capacity.blocks

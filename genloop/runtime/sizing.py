@@ -32,10 +32,7 @@ CUDA = Profile(
 
 
 def size_cache(model: StepManifest, limits: Limits, profile: Profile, free_memory: int) -> Capacity:
-    if limits.max_context and not 2 <= limits.max_context <= model.context:
-        raise SetupError(
-            f"max_context must be from 2 to the model's {model.context}, not {limits.max_context}."
-        )
+    limits.check_context(model.context)
     if limits.cache_memory and limits.cache_memory > free_memory:
         raise SetupError(
             f"cache_memory is {_mebibytes(limits.cache_memory)}, and only "

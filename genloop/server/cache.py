@@ -42,11 +42,18 @@ def cached_export(
             shutil.rmtree(partial, ignore_errors=True)
             try:
                 write_models(checkpoint, partial, Settings(), device, precision)
-                os.sync()
+                _flush(partial)
                 partial.rename(export)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
     return export
+
+
+def _flush(folder: Path) -> None:
+    """Otherwise a power cut could keep the rename and lose the weights."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
 
 
 def _place(checkpoint: Path, device: DeviceKind, precision: Precision | None) -> Path:

@@ -26,17 +26,22 @@ class Endpoints:
         return {service: port for service, port in ports.items() if port is not None}
 
     def address(self, service: str) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{host}:{self.ports[service]}"
+        return f"{self.host}:{self.ports[service]}"
 
     def claim(self) -> Self:
-        """The same with every 0 replaced, having checked that all can be listened on together."""
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
+        """The same in numbers, having checked that all ports can be listened on together."""
+        try:
+            # Given a name or an IPv6 address, Triton's HTTP server listens on 255.255.255.255.
+            host = str(socket.getaddrinfo(self.host, None, socket.AF_INET)[0][4][0])
+        except (OSError, UnicodeError) as error:
+            raise SetupError(
+                f"--host {self.host!r} is not an IPv4 address or a name for one."
+            ) from error
         claimed = {}
         with contextlib.ExitStack() as sockets:
             for service, port in self.ports.items():
                 try:
-                    listener = socket.create_server((self.host, port), family=family)
+                    listener = socket.create_server((host, port))
                 except OSError as error:
                     busy = error.errno in (errno.EADDRINUSE, errno.EACCES)
                     cause = str(error.strerror).partition(" (")[0]
@@ -45,7 +50,7 @@ class Endpoints:
                         f"Choose another {f'--{service}-port' if busy else '--host'}."
                     ) from error
                 claimed[service] = sockets.enter_context(listener).getsockname()[1]
-        return replace(self, **claimed)
+        return replace(self, host=host, **claimed)
 
     def are_listening(self) -> bool:
         try:
@@ -58,10 +63,8 @@ class Endpoints:
     def flags(self) -> list[str]:
         flags = []
         for service in ("grpc", "http", "metrics"):
-            if service not in self.ports:
+            if port := self.ports.get(service):
+                flags += [f"--{service}-address={self.host}", f"--{service}-port={port}"]
+            else:
                 flags.append(f"--allow-{service}=false")
-                continue
-            # Only Triton's HTTP server takes an IPv6 address without brackets.
-            host = self.host if service == "http" else self.address(service).rpartition(":")[0]
-            flags += [f"--{service}-address={host}", f"--{service}-port={self.ports[service]}"]
         return flags

@@ -52,7 +52,7 @@ def launch(
     endpoints.claim()
     with contextlib.ExitStack() as stack:
         folder = Path(model).expanduser()
-        own_repository = not repository.is_repository(folder)
+        own_repository = not repository.is_repository(model)
         if own_repository:
             device = device or choose_device(progress)
             repository.check_precision(device, precision)

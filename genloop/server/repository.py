@@ -78,7 +78,8 @@ def link_repository(export: Path, folder: Path, settings: Settings) -> None:
     _write_configs(folder, settings)
 
 
-def is_repository(folder: Path) -> bool:
+def is_repository(model: str) -> bool:
+    folder = Path(model).expanduser()
     return not (folder / "config.json").exists() and any(folder.glob(f"*/{_CONFIG}"))
 
 
@@ -102,5 +103,6 @@ def _version_folders(folder: Path, settings: Settings) -> tuple[Path, Path]:
 def _write_configs(folder: Path, settings: Settings) -> None:
     generation, step = _version_folders(folder, settings)
     model = read_manifest(step, StepManifest)
+    settings.limits.check_context(model.context)
     (generation.parent / _CONFIG).write_text(configs.generation_config(settings, model))
     (step.parent / _CONFIG).write_text(configs.step_config(settings, model))

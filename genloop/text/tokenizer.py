@@ -17,6 +17,7 @@ class Tokenizer:
         self._backend = backend
         added = backend.get_added_tokens_decoder()
         self._special = frozenset(token for token, entry in added.items() if entry.special)
+        self._start_text = added[start_id].content if start_id in added else None
         self.start_id = start_id
         self.end_ids = end_ids
 
@@ -31,8 +32,11 @@ class Tokenizer:
         return cls(backend, manifest.start_id, manifest.end_ids)
 
     def encode(self, text: str) -> list[int]:
+        # A rendered chat template brings its own start token, and a second one harms the answer.
+        started = self._start_text is not None and text.startswith(self._start_text)
         # Unlike `encode`, the batch form releases the GIL, so live streams keep running.
-        return list(self._backend.encode_batch_fast([text])[0].ids)
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=not started)
+        return list(encoding.ids)
 
     def decode(self, tokens: list[int], skip_special: bool = False) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=skip_special))

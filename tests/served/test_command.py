@@ -83,10 +83,13 @@ def test_awkward_paths_work(tiny, tmp_path):
     assert not list((folder / "tmp").glob("genloop*"))
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_serve_applies_its_flags_and_leaves_nothing_behind(checkpoint, number):
+@pytest.mark.parametrize(
+    ("number", "host"), [(signal.SIGINT, []), (signal.SIGTERM, ["--host=localhost"])]
+)
+def test_serve_applies_its_flags_and_leaves_nothing_behind(checkpoint, number, host):
+    flags = ["--name=tiny", "--max-context=3000", "--device=cpu", *host]
     regions = set(Path("/dev/shm").iterdir())
-    with serving(checkpoint, "--name=tiny", "--max-context=3000", "--device=cpu") as (process, url):
+    with serving(checkpoint, *flags) as (process, url):
         children = psutil.Process(process.pid).children(recursive=True)
         listening = [c.laddr.ip for c in children[0].net_connections() if c.status == "LISTEN"]
         assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 3
@@ -130,6 +133,7 @@ def test_a_busy_port_is_named(checkpoint):
         (["--device=cuda"], "No NVIDIA GPU is visible. Use --device cpu"),
         (["--device=cpu", "--dtype=fp16"], "--dtype can be fp32"),
         (["--tritonserver=/no/such/file"], "not an executable file"),
+        (["--host=::1"], "--host '::1' is not an IPv4 address"),
         (["--name=a b"], "The name 'a b' will not do"),
         (["--cache-memory=lots"], "--cache-memory must be a size"),
     ],
@@ -141,7 +145,9 @@ def test_a_bad_set_up_gets_one_line_with_the_remedy(arguments, message):
 
 def test_a_limit_that_the_model_cannot_meet_gets_one_line(checkpoint):
     line = refusal("serve", checkpoint, *ANY_PORTS, "--device=cpu", "--max-context=9999")
-    assert line.startswith("genloop: max_context must be from 2 to the model's 4096, not 9999. ")
+    assert line == "genloop: max_context must be from 2 to the model's 4096, not 9999."
+    line = refusal("serve", checkpoint, *ANY_PORTS, "--device=cpu", "--cache-memory=1kB")
+    assert re.match(r"genloop: A context .* Raise cache_memory.* Triton's log is /", line)
 
 
 def test_a_bad_option_is_refused_before_anything_starts():

@@ -8,13 +8,14 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from tokenizers.processors import TemplateProcessing
 
 from genloop import SetupError
 from genloop.manifest import GenerationManifest, StepManifest, read_manifest
 from genloop.server import cache, repository
 from genloop.server.configs import Settings
 from genloop.text.tokenizer import Tokenizer
-from tests.support.checkpoints import TINY, altered
+from tests.support.checkpoints import START_ID, TINY, altered
 from tests.support.oracle import Oracle
 from tests.support.serving import export
 
@@ -122,6 +123,25 @@ def test_an_older_style_config_gives_the_same_export(tiny, tmp_path):
         for i, checkpoint in enumerate([tiny(name), altered(tiny(name), tmp_path / "old", **old)])
     ]
     assert exports[0] == exports[1]
+
+
+@pytest.mark.parametrize("model", ["smollm2", "with a start token"])
+def test_a_rendered_chat_template_gives_the_ids_of_transformers(tiny, smollm2, tmp_path, model):
+    theirs = Oracle(smollm2 if model == "smollm2" else tiny()).tokenizer
+    if model != "smollm2":
+        theirs.chat_template = "{{ bos_token }}{% for m in messages %}{{ m.content }}{% endfor %}"
+        theirs.backend_tokenizer.post_processor = TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", START_ID)]
+        )
+    theirs.save_pretrained(tmp_path / "checkpoint")
+    shutil.copy(tiny() / "model.safetensors", tmp_path / "checkpoint")
+    shutil.copy(tiny() / "config.json", tmp_path / "checkpoint")
+    folder = export(tmp_path / "checkpoint", tmp_path / "models") / "genloop/1"
+    ours, messages = Tokenizer.load(folder), [{"role": "user", "content": "Hi 🦩"}]
+    rendered = theirs.apply_chat_template(messages, tokenize=False)
+    assert ours.encode(rendered) == theirs.apply_chat_template(messages)["input_ids"]
+    assert ours.encode("Hi") == theirs.encode("Hi")
+    assert (folder / "tokenizer/chat_template.jinja").read_text() == theirs.chat_template
 
 
 def test_every_end_id_is_recorded(tiny, tmp_path):
