@@ -4,7 +4,6 @@ import numpy as np
 
 from genloop.device.base import Array, Device
 
-
 Run = tuple[int, int, int]
 """A slot, a start and a count."""
 
