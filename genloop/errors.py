@@ -40,6 +40,20 @@ class SetupError(GenloopError):
     kind = "bad_setup"
 
 
+class ModelError(GenloopError):
+    """A call to another model in the server failed."""
+
+    kind = "model_failed"
+
+    def __init__(self, message: str, model: str = "") -> None:
+        super().__init__(message)
+        self.model = model
+
+
+class ModelTimeoutError(ModelError, TimeoutError):
+    """Another model in the server did not answer in time."""
+
+
 _KINDS = {error.kind: error for error in GenloopError.__subclasses__()}
 _TAGGED = re.compile(rf"\[({'|'.join(_KINDS)})\] (.*)")
 

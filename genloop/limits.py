@@ -22,10 +22,12 @@ class Limits:
     cache_memory: int | None = None
 
     @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    @classmethod
     def from_parameters(cls, parameters: Mapping[str, str]) -> Self:
-        given = [
-            field.name for field in fields(cls) if parameters.get(field.name, "auto") != "auto"
-        ]
+        given = [name for name in cls.names() if parameters.get(name, "auto") != "auto"]
         parsers = {"cache_memory": parse_size}
         return cls(
             **{name: parsers.get(name, parse_count)(name, parameters[name]) for name in given}

@@ -15,6 +15,46 @@ TOKENIZER_FILE = "tokenizer/tokenizer.json"
 
 DeviceKind = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "fp16", "bf16"]
+Backend = Literal["python", "onnxruntime", "tensorrt"]
+RecordedTensors = dict[str, tuple[str, tuple[int, ...]]]
+"""Each tensor's Triton type and dimensions, batch included, with -1 where a size varies."""
+
+
+class Target(msgspec.Struct, frozen=True):
+    """What to export for. Without a precision, the checkpoint's suggests one."""
+
+    device: DeviceKind
+    precision: Precision | None = None
+    backend: Backend = "python"
+
+    def __post_init__(self) -> None:
+        if self.backend == "tensorrt" and self.device == "cpu":
+            raise SetupError("TensorRT has no CPU path. Use --device cuda.")
+        allowed = ("fp16", "fp32") if self.standard else ("fp16", "bf16")
+        if self.precision not in (
+            None,
+            *(precisions := ("fp32",) if self.device == "cpu" else allowed),
+        ):
+            graph = "the standard graph" if self.standard else "genloop's own graph"
+            raise SetupError(
+                f"For {graph} on {self.device}, --dtype can be {' or '.join(precisions)}, "
+                f"not {self.precision}."
+            )
+
+    @property
+    def standard(self) -> bool:
+        """Whether the graph has only standard operators, and passes its cache in and out."""
+        return self.backend != "python"
+
+
+class Callee(msgspec.Struct, frozen=True, kw_only=True):
+    """What is known of a step model that keeps no cache of its own."""
+
+    inputs: RecordedTensors
+    outputs: RecordedTensors
+    context: int | None = None
+    head_size: int | None = None
+    max_batch: int | None = None
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -24,11 +64,14 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 class GenerationManifest(Manifest, frozen=True, kw_only=True):
     start_id: int | None
     end_ids: tuple[int, ...]
+    callee: Callee | None = None
+    """None where the step model is genloop's own, which describes itself."""
 
 
 class StepManifest(Manifest, frozen=True, kw_only=True):
     device: DeviceKind
     precision: Precision
+    backend: Backend = "python"
     layers: int
     kv_heads: int
     head_size: int

@@ -19,8 +19,10 @@ import transformers
 
 from genloop import AsyncClient
 from genloop.limits import Limits
+from genloop.manifest import Target
 from genloop.server.configs import Settings
-from genloop.server.launch import launch
+from genloop.server.installation import Installation
+from genloop.server.launch import Served, launch
 from genloop.server.repository import export_repository
 
 SHAPES = {
@@ -55,8 +57,9 @@ def main() -> None:
         save_checkpoint(model, checkpoint)
         # Both processes stay on the card, so leave the step model a fixed share of it.
         settings = Settings(limits=Limits(cache_memory=8 << 30 if on_gpu else None))
-        export_repository(checkpoint, repository, settings, "cuda" if on_gpu else "cpu", None)
-        with launch(str(repository)) as (server, _), asyncio.Runner() as runner:
+        export_repository(checkpoint, repository, settings, Target("cuda" if on_gpu else "cpu"))
+        running = launch(Served(str(repository)), Installation.find())
+        with running as (server, _), asyncio.Runner() as runner:
             ours = {
                 n: timed(lambda p: runner.run(time_genloop(server.url, p, args.tokens_out)), n)
                 for n in args.streams

@@ -20,12 +20,16 @@ find_python() {
   fail "Python 3.11 or 3.12 is needed. Install one, or set PYTHON to its path."
 }
 
-# CUDA 13 needs driver 580.
+# CUDA 13 needs driver 580, and CUDA 12 driver 525.
 runtime_extra() {
   local driver
   driver=$(nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null) || driver=
   driver=${driver%%.*}
-  if [[ $driver =~ ^[0-9]+$ ]] && ((driver >= 580)); then echo cuda13; else echo cpu; fi
+  if [[ $driver =~ ^[0-9]+$ ]] && ((driver >= 525)); then
+    ((driver >= 580)) && echo cuda13 || echo cuda12
+  else
+    echo cpu
+  fi
 }
 
 # Several times faster than pip. It does not read pip's settings, so it is given pip's index.
@@ -50,9 +54,9 @@ prepare() {
       "$python" -m venv "$venv" >&2 || fail "$python cannot make $venv. On Debian, install python3-venv."
     fi
     if [[ -e $venv/.runtime && $(<"$venv/.runtime") != "$runtime" ]]; then
-      # The two packages overwrite each other's files, so neither can stay.
+      # These overwrite each other's files, so none can stay.
       rm -f "$venv"/.installed-*
-      "$venv/bin/python" -m pip uninstall -qq -y onnxruntime onnxruntime-gpu >&2
+      "$venv/bin/python" -m pip uninstall -qq -y onnxruntime onnxruntime-gpu cupy-cuda12x cupy-cuda13x >&2
     fi
     echo "$runtime" >"$venv/.runtime"
     echo "Installing genloop[$extras] into $venv" >&2

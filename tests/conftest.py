@@ -12,6 +12,13 @@ def pytest_addoption(parser):
     parser.addoption(
         "--smollm2", help="a folder to use in place of the hub's SmolLM2-135M-Instruct"
     )
+    parser.addoption(
+        "--backend-directory", help="holds Triton's native onnxruntime backend, to test on"
+    )
+
+
+def pytest_configure(config):
+    os.environ["GENLOOP_TEST_BACKENDS"] = config.getoption("--backend-directory") or ""
 
 
 def pytest_collection_modifyitems(items):

@@ -9,6 +9,7 @@ from typer import Option
 from genloop.limits import Limits, parse_size
 from genloop.manifest import DeviceKind, Precision
 from genloop.server.configs import Settings
+from genloop.steps.convention import Overrides
 
 
 class DeviceChoice(enum.StrEnum):
@@ -32,7 +33,15 @@ class DtypeChoice(enum.StrEnum):
         return None if self is DtypeChoice.auto else cast(Precision, self.value)
 
 
-MODEL_HELP = "A name on the Hugging Face Hub, a checkpoint's folder, or an exported repository."
+class BackendChoice(enum.StrEnum):
+    python = "python"
+    onnxruntime = "onnxruntime"
+    tensorrt = "tensorrt"
+
+
+MODEL_HELP = (
+    "A name on the Hugging Face Hub, a checkpoint's folder, an ONNX file or a model repository."
+)
 
 Name = Annotated[str, Option(help="The model's name in Triton.")]
 Device = Annotated[
@@ -54,6 +63,20 @@ Tritonserver = Annotated[
     Path | None, Option(help="The server to run. Default: the one on PATH, else the bundled one.")
 ]
 LogFile = Annotated[Path | None, Option(help="Where Triton's log goes. Default: genloop's cache.")]
+TOKENIZER_HELP = "A name on the Hugging Face Hub, or a folder."
+Tokenizer = Annotated[
+    str | None, Option(help=f"For an ONNX file. {TOKENIZER_HELP} Default: the file's folder.")
+]
+Override = Annotated[
+    list[str] | None,
+    Option(metavar="KEY=VALUE", help=f"Repeatable. Keys: {', '.join(Overrides.names())}."),
+]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace an earlier model of the same name.")
+]
+Bundle = Annotated[
+    bool, Option("--bundle", help="Copy genloop and its packages in, for a server that lacks them.")
+]
 
 
 def settings(

@@ -1,14 +1,14 @@
 """A GPU as a device, through CuPy."""
 
-import contextlib
 from typing import Any
 
 import cupy
 import cupyx
 import numpy as np
-from cuda import pathfinder
 from numpy.typing import NDArray
 
+from genloop.device import cuda_arrays  # noqa: F401  (finds NVRTC)
+from genloop.device.arrays import to_host
 from genloop.device.base import Array, Ints
 
 _STAGING_BYTES = 4 << 20
@@ -25,10 +25,6 @@ class CudaDevice:
     is_gpu = True
 
     def __init__(self, index: int = 0) -> None:
-        # CuPy 13 does not look for the compiler among pip's packages. Where it is not there
-        # either, CuPy's own search reports that.
-        with contextlib.suppress(pathfinder.DynamicLibNotFoundError):
-            pathfinder.load_nvidia_dynamic_lib("nvrtc")
         self.index = index
         self._device = cupy.cuda.Device(index)
         self._device.use()
@@ -52,8 +48,10 @@ class CudaDevice:
         self.stream.use()
 
     def compile(self, source: str, name: str) -> Any:
-        # Without fused multiply-adds, float32 results are NumPy's to the last bit.
-        kernel = cupy.RawKernel(source, name, options=("--std=c++17", "--fmad=false"))
+        # Without fused multiply-adds, float32 results are NumPy's to the last bit. CUDA 12 takes
+        # a generic lambda for host code unless told otherwise.
+        options = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+        kernel = cupy.RawKernel(source, name, options=options)
         kernel.compile()
         return kernel
 
@@ -67,7 +65,7 @@ class CudaDevice:
         if not isinstance(array, np.ndarray) and array.data.device_id == self.index:
             return array
         copy = cupy.empty(array.shape, array.dtype)
-        self.write(copy, array if isinstance(array, np.ndarray) else array.get())
+        self.write(copy, to_host(array))
         return copy
 
     def write(self, target: Array, source: NDArray[Any]) -> None:
@@ -107,8 +105,3 @@ class CudaDevice:
         self._staged += size
         staged: NDArray[np.uint8] = self._staging[self._staged - size : self._staged]
         return staged
-
-
-def from_capsule(capsule: object) -> Array:
-    """A view of the memory behind a DLPack capsule, which it keeps alive."""
-    return cupy.from_dlpack(capsule)

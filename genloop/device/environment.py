@@ -20,28 +20,41 @@ def check_gpu() -> None:
 
 def check_cupy() -> None:
     if not importlib.util.find_spec("cupy"):
-        raise SetupError("CuPy is not installed. Install genloop's cuda13 extra.")
+        raise SetupError("CuPy is not installed. Install genloop's cuda13 or cuda12 extra.")
 
 
 def check_runtime(device: DeviceKind) -> None:
-    """Raise unless a step model for `device` can run here. This never imports CuPy."""
+    """Raise unless ONNX Runtime can run a graph on `device` here. This never imports CuPy."""
     if device == "cuda":
         check_gpu()
         check_cupy()
-    remedy = f"Install genloop's {'cuda13' if device == 'cuda' else 'cpu'} extra"
     try:
-        import onnxruntime
-
-        version = onnxruntime.__version__
-    except (ImportError, AttributeError) as error:
-        raise SetupError(f"ONNX Runtime cannot be imported ({error}). {remedy}.") from error
-    if tuple(map(int, version.split(".")[:2])) < _OLDEST_RUNTIME:
+        from onnxruntime import get_available_providers
+    except ImportError as error:
+        extra = "cuda13 or cuda12" if device == "cuda" else "cpu"
         raise SetupError(
-            f"ONNX Runtime {version} is older than 1.32, the first with the attention that "
-            f"genloop's exports use. {remedy}."
-        )
-    if device == "cuda" and "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+            f"ONNX Runtime cannot be imported ({error}). Install genloop's {extra} extra."
+        ) from error
+    if device == "cuda" and "CUDAExecutionProvider" not in get_available_providers():
         raise SetupError(
             "This ONNX Runtime has no CUDA provider. Uninstall onnxruntime and onnxruntime-gpu, "
-            "which overwrite each other, then install genloop's cuda13 extra."
+            "which overwrite each other, then install genloop's cuda13 or cuda12 extra."
+        )
+
+
+def runtime_version() -> str:
+    import onnxruntime
+
+    return str(onnxruntime.__version__)
+
+
+def has_in_place_attention() -> bool:
+    return tuple(map(int, runtime_version().split(".")[:2])) >= _OLDEST_RUNTIME
+
+
+def check_in_place_attention() -> None:
+    if not has_in_place_attention():
+        raise SetupError(
+            f"ONNX Runtime {runtime_version()} is older than 1.32, the first with the attention "
+            "that this export uses. Upgrade it, or export with --backend onnxruntime."
         )

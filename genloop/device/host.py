@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.device.arrays import to_host
 from genloop.device.base import Array, Ints
 
 
@@ -18,7 +19,7 @@ class HostDevice:
         return np.zeros(shape, dtype)
 
     def adopt(self, array: Array) -> Array:
-        return array if isinstance(array, np.ndarray) else array.get()
+        return to_host(array)
 
     def write(self, target: Array, source: NDArray[Any]) -> None:
         target[...] = source

@@ -24,8 +24,9 @@ class Generation(Sequence):
         self.ending: FinishReason | GenloopError | None = None
         self._options = options = request.options
         _check_ids("stop_token_ids", list(options.stop_token_ids), capacity)
-        model_end_ids = () if options.ignore_eos else tokenizer.end_ids
-        self._end_ids = frozenset(options.stop_token_ids + model_end_ids)
+        end_ids = options.stop_token_ids + (() if options.ignore_eos else tokenizer.end_ids)
+        # A tokenizer may have added tokens that the model lacks, and a ban on one would stray.
+        self._end_ids = frozenset(token for token in end_ids if token < capacity.vocabulary)
         self._seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
         self._longest = min(self.prompt_length + options.max_tokens, capacity.max_context)
 

@@ -14,7 +14,7 @@ from genloop.device.tokens import TokenTable
 from genloop.engine.generation import Generation
 from genloop.engine.sender import Sender, Sink
 from genloop.engine.transcript import Transcript
-from genloop.errors import GenerationError
+from genloop.errors import GenerationError, GenloopError
 from genloop.request import FinishReason, Request
 from genloop.sampling.base import NO_TOKEN, Sampler
 from genloop.scheduling.plan import Plan, Span
@@ -122,9 +122,7 @@ class Engine:
             try:
                 await self._advance(plan)
             except Exception as error:
-                log.error(
-                    "A step failed: %s", error, exc_info=not isinstance(error, GenerationError)
-                )
+                log.error("A step failed: %s", error, exc_info=not isinstance(error, GenloopError))
                 failed = [_generation(span) for span in plan.spans]
                 for generation in failed:
                     self._finish(generation, GenerationError(str(error)))

@@ -1,6 +1,6 @@
-"""The two attention operators that update a cache in place, behind one signature.
+"""How a graph takes its tokens and its cache, and the two operators that update a cache in place.
 
-Both take and return packed tokens, `[tokens, width]`, so the rest of the graph never pads.
+Attention takes and returns packed tokens, `[tokens, width]`, so the rest of a graph never pads.
 """
 
 from collections.abc import Sequence
@@ -11,13 +11,15 @@ import onnx_ir as ir
 
 from genloop.export.builder import CONTRIB, Builder, Shape
 from genloop.export.decoder import Decoder
+from genloop.export.operators import Operators
 from genloop.manifest import layer_caches
 
 
 class Attention:
-    def __init__(self, graph: Builder, decoder: Decoder) -> None:
+    def __init__(self, graph: Builder, decoder: Decoder, operators: Operators) -> None:
         self._graph = graph
         self._decoder = decoder
+        self._operators = operators
         self._rotary: list[ir.Value | None] = [None, None]
         if (frequencies := decoder.rope_frequencies) is not None:
             # The angles are float32 because the checkpoint's own code rounds them so.
@@ -26,6 +28,16 @@ class Attention:
                 graph.weight("rope.cos", angles.shape, lambda: np.cos(angles)),
                 graph.weight("rope.sin", angles.shape, lambda: np.sin(angles)),
             ]
+
+    def input_ids(self) -> ir.Value:
+        return self._graph.input("input_ids", ["tokens"])
+
+    def positions(self) -> ir.Value:
+        return self._graph.input("positions", ["tokens"])
+
+    def wanted(self, x: ir.Value) -> ir.Value:
+        """The tokens of `x` that need logits."""
+        return self._graph.op("Gather", x, self._graph.input("logit_rows", ["logit_count"]))
 
     def __call__(self, layer: int, qkv: ir.Value, qk_norms: Sequence[ir.Value]) -> ir.Value:
         raise NotImplementedError
@@ -61,8 +73,8 @@ class Attention:
 class PagedAttention(Attention):
     """For CUDA. `runtime.cuda` fills its inputs."""
 
-    def __init__(self, graph: Builder, decoder: Decoder) -> None:
-        super().__init__(graph, decoder)
+    def __init__(self, graph: Builder, decoder: Decoder, operators: Operators) -> None:
+        super().__init__(graph, decoder, operators)
         self._layout = [
             graph.input("span_offsets", ["spans + 1"]),
             graph.input("span_starts", ["spans"]),
@@ -83,8 +95,8 @@ class PagedAttention(Attention):
 class RowAttention(Attention):
     """For the CPU, whose operator wants `[rows, tokens, width]`. `runtime.cpu` fills its inputs."""
 
-    def __init__(self, graph: Builder, decoder: Decoder) -> None:
-        super().__init__(graph, decoder)
+    def __init__(self, graph: Builder, decoder: Decoder, operators: Operators) -> None:
+        super().__init__(graph, decoder, operators)
         self._to_padded = graph.input("to_padded", ["rows", "longest"])
         self._to_packed = graph.input("to_packed", ["tokens"])
         self._lengths = [graph.input("last_positions", ["rows"]), graph.input("length_bound", [1])]
@@ -107,6 +119,6 @@ class RowAttention(Attention):
         parts = list(graph.ops(3, "Split", qkv, graph.integers(*decoder.qkv_sizes), axis=1))
         for index, gain in enumerate(qk_norms):
             heads = graph.op("Reshape", parts[index], graph.integers(-1, decoder.head_size))
-            heads = graph.op("SimplifiedLayerNormalization", heads, gain, epsilon=decoder.epsilon)
+            heads = self._operators.norm(heads, [gain])
             parts[index] = graph.op("Reshape", heads, graph.integers(-1, decoder.qkv_sizes[index]))
         return graph.op("Concat", *parts, axis=1)

@@ -22,10 +22,11 @@ Shape = Sequence[int | str]
 
 
 class Builder:
-    def __init__(self, precision: Precision) -> None:
+    def __init__(self, precision: Precision, standard: bool) -> None:
         self.float_type = FLOAT_TYPES[precision]
         self._precision = precision
-        self._graph = ir.Graph([], [], nodes=[], opset_imports={"": 21, CONTRIB: 1}, name="step")
+        opsets, self._ir_version = ({"": 17}, 8) if standard else ({"": 21, CONTRIB: 1}, 10)
+        self._graph = ir.Graph([], [], nodes=[], opset_imports=opsets, name="step")
 
     def input(self, name: str, shape: Shape, dtype: ir.DataType = ir.DataType.INT32) -> ir.Value:
         value = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))
@@ -47,7 +48,9 @@ class Builder:
                         # Through float32: NumPy reports an overflow, and ml_dtypes does not.
                         values = np.asarray(values, np.float32).astype(self.float_type.numpy())
             except FloatingPointError as error:
-                raise SetupError(f"{name} overflows {self._precision}. Use bf16.") from error
+                raise SetupError(
+                    f"{name} overflows {self._precision}. Use another --dtype."
+                ) from error
             return ir.Tensor(np.ascontiguousarray(values), self.float_type, name=name)
 
         if len(shape) == 1:
@@ -57,6 +60,18 @@ class Builder:
 
     def integers(self, *values: int) -> ir.Value:
         return self._constant(ir.Tensor(np.array(values, np.int64), name=f"integers{list(values)}"))
+
+    def scalar(self, value: float, dtype: ir.DataType | None = None) -> ir.Value:
+        dtype = dtype or self.float_type
+        return self._constant(
+            ir.Tensor(np.array(value, dtype.numpy()), name=f"{dtype.name}({value})")
+        )
+
+    def widened(self, x: ir.Value) -> ir.Value:
+        return x if self._precision == "fp32" else self.op("Cast", x, to=int(ir.DataType.FLOAT))
+
+    def narrowed(self, x: ir.Value) -> ir.Value:
+        return x if self._precision == "fp32" else self.op("Cast", x, to=int(self.float_type))
 
     def op(self, kind: str, *inputs: ir.Value | None, **attributes: Any) -> ir.Value:
         return self.ops(1, kind, *inputs, **attributes)[0]
@@ -70,7 +85,7 @@ class Builder:
         return node.outputs
 
     def save(self, folder: Path) -> None:
-        model = ir.Model(self._graph, ir_version=10, producer_name="genloop")
+        model = ir.Model(self._graph, ir_version=self._ir_version, producer_name="genloop")
         ir.save(model, folder / GRAPH_FILE, external_data=WEIGHTS_FILE)
 
     def _constant(self, tensor: ir.TensorProtocol) -> ir.Value:

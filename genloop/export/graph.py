@@ -7,11 +7,13 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop.errors import SetupError
-from genloop.export.attention import PagedAttention, RowAttention
+from genloop.export.attention import Attention, PagedAttention, RowAttention
 from genloop.export.builder import CONTRIB, Builder
 from genloop.export.decoder import Decoder
+from genloop.export.operators import FusedOperators, StandardOperators
+from genloop.export.standard_attention import StandardAttention
 from genloop.export.weights import Weights
-from genloop.manifest import DeviceKind, Precision, StepManifest
+from genloop.manifest import Precision, StepManifest, Target
 
 _HEAD = "lm_head.weight"
 
@@ -19,47 +21,50 @@ _HEAD = "lm_head.weight"
 class StepGraph:
     """Builds the graph, checking every tensor's name and shape before any matrix is read."""
 
-    def __init__(
-        self, decoder: Decoder, weights: Weights, device: DeviceKind, precision: Precision | None
-    ) -> None:
+    def __init__(self, decoder: Decoder, weights: Weights, target: Target) -> None:
         self._decoder = decoder
         self._weights = weights
         names = decoder.names
         self._prefix = "" if f"{names.embedding}.weight" in weights else names.prefix
         self._embedding_name = f"{self._prefix}{names.embedding}.weight"
         self.manifest = StepManifest(
-            device=device,
-            precision=precision or self._natural_precision(device),
+            device=target.device,
+            precision=target.precision or self._natural_precision(target),
+            backend=target.backend,
             layers=len(decoder.windows),
             kv_heads=decoder.kv_heads,
             head_size=decoder.head_size,
             vocabulary=decoder.vocabulary,
             context=decoder.context,
         )
-        self._graph = Builder(self.manifest.precision)
-        self._build()
+        self._graph = Builder(self.manifest.precision, target.standard)
+        self._paged = target.device == "cuda" and not target.standard
+        kind = StandardOperators if target.standard else FusedOperators
+        self._operators = kind(self._graph, decoder)
+        in_place = PagedAttention if self._paged else RowAttention
+        self._build(StandardAttention if target.standard else in_place)
         weights.check_all_claimed()
 
     def save(self, folder: Path) -> None:
         self._graph.save(folder)
 
-    def _natural_precision(self, device: DeviceKind) -> Precision:
-        if device == "cpu":
+    def _natural_precision(self, target: Target) -> Precision:
+        if target.device == "cpu":
             return "fp32"
         # A model trained in bf16 may have activations that overflow fp16.
-        return "bf16" if self._weights.dtype(self._embedding_name) == "BF16" else "fp16"
+        is_bf16 = self._weights.dtype(self._embedding_name) == "BF16"
+        return "bf16" if is_bf16 and not target.standard else "fp16"
 
-    def _build(self) -> None:
+    def _build(self, attention_kind: type[Attention]) -> None:
         graph, decoder, names = self._graph, self._decoder, self._decoder.names
-        on_gpu = self.manifest.device == "cuda"
-        attention = (PagedAttention if on_gpu else RowAttention)(graph, decoder)
+        attention = attention_kind(graph, decoder, self._operators)
         embedding = self._tensor(self._embedding_name, decoder.vocabulary, decoder.hidden)
         # Each block's output is added to the residual stream by the norm that follows it.
-        update, residual = graph.op("Gather", embedding, graph.input("input_ids", ["tokens"])), None
+        update, residual = graph.op("Gather", embedding, attention.input_ids()), None
         if names.positions:
             name = f"{self._prefix}{names.positions}.weight"
             table = self._tensor(name, decoder.context, decoder.hidden)
-            residual = graph.op("Gather", table, graph.input("positions", ["tokens"]))
+            residual = graph.op("Gather", table, attention.positions())
 
         for index in range(len(decoder.windows)):
             layer = self._prefix + names.layer.format(index)
@@ -74,11 +79,11 @@ class StepGraph:
             update = self._mlp(layer, x)
 
         x, _ = self._norm(self._prefix + names.final_norm, update, residual)
-        x = graph.op("Gather", x, graph.input("logit_rows", ["logit_count"]))
-        logits = graph.op("Gemm", x, self._head(embedding), transB=1)
-        logits_type = ir.DataType.FLOAT16 if on_gpu else ir.DataType.FLOAT
-        if graph.float_type != logits_type:
+        logits = graph.op("Gemm", attention.wanted(x), self._head(embedding), transB=1)
+        logits_type = graph.float_type
+        if logits_type == ir.DataType.BFLOAT16:
             # CuPy 13 has no bf16, and fp16 holds a bf16 logit's value.
+            logits_type = ir.DataType.FLOAT16
             logits = graph.op("Cast", logits, to=int(logits_type))
         graph.output("logits", logits, ["logit_count", decoder.vocabulary], logits_type)
 
@@ -98,7 +103,7 @@ class StepGraph:
     def _mlp(self, layer: str, x: ir.Value) -> ir.Value:
         graph, decoder = self._graph, self._decoder
         modules = [layer + name for name in decoder.names.mlp_in]
-        if self.manifest.device == "cuda" and len(modules) == 2 and decoder.activation == "silu":
+        if self._paged and len(modules) == 2 and decoder.activation == "silu":
             # One product and one kernel in place of two of each. The CPU has no such kernel.
             both = self._linear(x, "mlp", modules, decoder.hidden, [decoder.mlp] * 2)
             x = graph.op("SwiGLU", both, domain=CONTRIB)
@@ -106,36 +111,21 @@ class StepGraph:
             x, *value = (
                 self._linear(x, "mlp", [m], decoder.hidden, [decoder.mlp]) for m in modules
             )
-            x = graph.op("Mul", self._activate(x), *value) if value else self._activate(x)
+            x = self._operators.activate(x)
+            x = graph.op("Mul", x, *value) if value else x
         return self._linear(
             x, "mlp", [layer + decoder.names.mlp_out], decoder.mlp, [decoder.hidden]
         )
-
-    def _activate(self, x: ir.Value) -> ir.Value:
-        match self._decoder.activation:
-            case "silu":
-                return self._graph.op("QuickGelu", x, domain=CONTRIB, alpha=1.0)
-            case "gelu":
-                return self._graph.op("Gelu", x, domain=CONTRIB)
-            case "gelu_tanh":
-                return self._graph.op("FastGelu", x, domain=CONTRIB)
 
     def _norm(
         self, module: str, update: ir.Value, residual: ir.Value | None
     ) -> tuple[ir.Value, ir.Value]:
         """The normalized sum of `update` and `residual`, and the sum itself."""
-        graph, decoder = self._graph, self._decoder
-        kind, parts = "SimplifiedLayerNormalization", ["weight"]
-        if decoder.norm == "layer":
-            kind, parts = "LayerNormalization", ["weight", "bias"]
-        tensors = [self._tensor(f"{module}.{part}", decoder.hidden) for part in parts]
+        parts = ["weight", "bias"] if self._decoder.norm == "layer" else ["weight"]
+        tensors = [self._tensor(f"{module}.{part}", self._decoder.hidden) for part in parts]
         if residual is None:
-            return graph.op(kind, update, *tensors, epsilon=decoder.epsilon), update
-        normed, mean, deviation, total = graph.ops(
-            4, f"Skip{kind}", update, residual, *tensors, domain=CONTRIB, epsilon=decoder.epsilon
-        )
-        mean.name = deviation.name = ""  # An optional output without a name is not computed.
-        return normed, total
+            return self._operators.norm(update, tensors), update
+        return self._operators.add_and_norm(update, residual, tensors)
 
     def _linear(
         self, x: ir.Value, part: str, modules: Sequence[str], width: int, sizes: Sequence[int]

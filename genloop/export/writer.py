@@ -2,18 +2,24 @@
 
 from pathlib import Path
 
-from genloop.export.checkpoint import Checkpoint
+from msgspec.structs import replace
+
+from genloop.export.checkpoint import read_decoder
 from genloop.export.graph import StepGraph
-from genloop.manifest import DeviceKind, Precision, write_manifest
+from genloop.export.header import read_header
+from genloop.export.tokenizer import save_tokenizer
+from genloop.export.weights import Weights
+from genloop.manifest import GRAPH_FILE, Target, write_manifest
 
 
-def write_export(
-    source: Path, generation: Path, step: Path, device: DeviceKind, precision: Precision | None
-) -> None:
+def write_export(source: Path, generation: Path, step: Path, target: Target) -> None:
     """Fill the two models' version folders. Manifests come last: without one, nothing loads."""
-    checkpoint = Checkpoint(source)
-    graph = StepGraph(checkpoint.decoder, checkpoint.weights, device, precision)
-    special_ids = checkpoint.save_tokenizer(generation)
+    decoder = read_decoder(source)
+    graph = StepGraph(decoder, Weights(source), target)
+    manifest = save_tokenizer(source, generation)
     graph.save(step)
+    if target.standard:
+        callee = replace(read_header(step / GRAPH_FILE), context=decoder.context)
+        manifest = replace(manifest, callee=callee)
     write_manifest(step, graph.manifest)
-    write_manifest(generation, special_ids)
+    write_manifest(generation, manifest)

@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
+from genloop.device.arrays import to_host
 from genloop.device.base import Array, Ints
-from genloop.device.host import HostDevice
 from genloop.errors import InvalidRequestError
 from genloop.limits import Limits
 from genloop.manifest import StepManifest
 from genloop.runtime import sizing
-from genloop.runtime.session import open_session
+from genloop.runtime.session import exported_graph, open_session
 from genloop.wire.step import Spans
 
 
 class CpuRuntime:
     def __init__(self, folder: Path, model: StepManifest, limits: Limits) -> None:
         self._model = model
-        self._session = open_session(folder, "CPUExecutionProvider", {})
+        self._session = open_session(exported_graph(folder))
         self._input_names = {value.name for value in self._session.get_inputs()}
         self.capacity = sizing.size_cache(model, limits, sizing.CPU, _available_memory())
         # The operator wants room for a padded span in every row. Untouched pages cost nothing.
@@ -45,7 +45,7 @@ class CpuRuntime:
             raise InvalidRequestError("two spans name the same cache row")
         first, last = int(cache_rows.min()), int(cache_rows.max())
         binding = self._binding(first, last + 1)
-        inputs = _layout(spans, cache_rows - first) | {"input_ids": HostDevice().adopt(input_ids)}
+        inputs = _layout(spans, cache_rows - first) | {"input_ids": to_host(input_ids)}
         for name in inputs.keys() & self._input_names:
             binding.bind_cpu_input(name, inputs[name])
         logits = np.empty((len(inputs["logit_rows"]), self._model.vocabulary), np.float32)

@@ -14,10 +14,9 @@ from genloop.errors import SetupError
 from genloop.limits import Limits
 from genloop.manifest import StepManifest
 from genloop.runtime import sizing
-from genloop.runtime.session import open_session
+from genloop.runtime.session import exported_graph, open_session
 from genloop.wire.step import Spans
 
-_PROVIDER = "CUDAExecutionProvider"
 _ONNX_TYPES = {"fp16": 10, "bf16": 16}
 _NO_GRAPH = -1
 # For activations, and for the generation model, which may not have loaded yet.
@@ -40,18 +39,17 @@ class _Run:
 
 class CudaRuntime:
     def __init__(self, folder: Path, model: StepManifest, limits: Limits, gpu: int = 0) -> None:
-        onnxruntime.preload_dlls(cudnn=False)
         self._model = model
         self._device = device = CudaDevice(gpu)
         if model.precision == "bf16" and device.compute_capability < 80:
             raise SetupError("This GPU has no bf16. Export with --dtype fp16.")
-        options = {
-            "device_id": str(gpu),
-            "user_compute_stream": str(device.stream.ptr),
-            "enable_cuda_graph": "1",
-            "arena_extend_strategy": "kSameAsRequested",
-        }
-        self._session = open_session(folder, _PROVIDER, options)
+        self._session = open_session(
+            exported_graph(folder),
+            gpu,
+            user_compute_stream=str(device.stream.ptr),
+            enable_cuda_graph="1",
+            arena_extend_strategy="kSameAsRequested",
+        )
         self._input_names = {value.name for value in self._session.get_inputs()}
         free_memory = max(0, device.free_memory - _RESERVED_BYTES)
         self.capacity = capacity = sizing.size_cache(model, limits, sizing.CUDA, free_memory)

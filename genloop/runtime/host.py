@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from genloop.device.arrays import to_host
 from genloop.device.base import Array
-from genloop.device.host import HostDevice
 from genloop.errors import InvalidRequestError
 from genloop.limits import Limits
 from genloop.manifest import StepManifest
@@ -30,7 +30,6 @@ class StepHost:
             return {"capacity": encode_capacity(self.capacity)}
         if not {"input_ids", "spans"} <= inputs.keys():
             raise InvalidRequestError("a step needs input_ids and spans")
-        to_host = HostDevice().adopt
         spans = Spans.decode(to_host(inputs["spans"]), len(inputs["input_ids"]), self.capacity)
         if "copies" in inputs:
             copies = to_host(inputs["copies"])

@@ -22,9 +22,18 @@ class Runtime(Protocol):
         """Extend the cache. The logits are complete on return, and valid until the next step."""
 
 
-def open_session(folder: Path, provider: str, options: dict[str, str]) -> Any:
+def exported_graph(folder: Path) -> Path:
     require_file(folder, WEIGHTS_FILE)
-    graph = require_file(folder, GRAPH_FILE)
+    return require_file(folder, GRAPH_FILE)
+
+
+def open_session(graph: Path, gpu: int | None = None, **cuda_options: str) -> Any:
+    provider: tuple[str, dict[str, str]] = ("CPUExecutionProvider", {})
+    if gpu is not None:
+        onnxruntime.preload_dlls(cudnn=False)
+        # TF32 would round an fp32 graph's products to ten bits.
+        options = {"device_id": str(gpu), "use_tf32": "0"}
+        provider = ("CUDAExecutionProvider", options | cuda_options)
     session_options = onnxruntime.SessionOptions()
     # Between steps the cores belong to the sampler, the sender and the server.
     session_options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -32,10 +41,12 @@ def open_session(folder: Path, provider: str, options: dict[str, str]) -> Any:
     session_options.enable_mem_pattern = False
     try:
         session = onnxruntime.InferenceSession(
-            str(graph), session_options, [(provider, options)], enable_fallback=False
+            str(graph), session_options, [provider], enable_fallback=False
         )
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise SetupError(
             f"ONNX Runtime {onnxruntime.__version__} refused {graph}: {error}"
         ) from error
+    if provider[0] not in session.get_providers():
+        raise SetupError("ONNX Runtime could not start its CUDA provider; Triton's log says why.")
     return session

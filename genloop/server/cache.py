@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from genloop import __version__
-from genloop.manifest import FORMAT_VERSION, DeviceKind, Precision
+from genloop.manifest import FORMAT_VERSION, Target
 from genloop.server import source
 from genloop.server.configs import Settings
 from genloop.server.repository import write_models
@@ -21,18 +21,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("GENLOOP_CACHE") or default).expanduser().absolute()
 
 
-def cached_export(
-    model: str, device: DeviceKind, precision: Precision | None, progress: Progress = lambda _: None
-) -> Path:
+def cached_export(model: str, target: Target, progress: Progress = lambda _: None) -> Path:
     """A repository for `model` under the default settings. A hit uses no network."""
     local = source.find_local(model)
-    if local and (export := _place(local, device, precision)).exists():
+    if local and (export := _place(local, target)).exists():
         return export
     progress(f"Fetching {model}")
     checkpoint = source.fetch(model)
-    export = _place(checkpoint, device, precision)
+    export = _place(checkpoint, target)
     export.parent.mkdir(parents=True, exist_ok=True)
-    progress(f"Exporting for {device} to {export}")
+    progress(f"Exporting for {target.device} to {export}")
     # An export gets its name in one rename, when it is whole. The lock makes a second process
     # wait for the first, and proves that a partial export found here has been abandoned.
     partial = export.with_suffix(".partial")
@@ -41,7 +39,7 @@ def cached_export(
         if not export.exists():
             shutil.rmtree(partial, ignore_errors=True)
             try:
-                write_models(checkpoint, partial, Settings(), device, precision)
+                write_models(checkpoint, partial, Settings(), target)
                 _flush(partial)
                 partial.rename(export)
             finally:
@@ -56,10 +54,10 @@ def _flush(folder: Path) -> None:
             os.fsync(file.fileno())
 
 
-def _place(checkpoint: Path, device: DeviceKind, precision: Precision | None) -> Path:
+def _place(checkpoint: Path, target: Target) -> Path:
     """Where its export belongs. Any change to the checkpoint's files gives another place."""
     stats = {path.name: path.stat() for path in sorted(checkpoint.iterdir()) if path.is_file()}
     files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
-    identity = (str(checkpoint), files, precision, __version__, FORMAT_VERSION)
+    identity = (str(checkpoint), files, target, __version__, FORMAT_VERSION)
     digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
-    return cache_folder() / "exports" / f"{device}-{digest}"
+    return cache_folder() / "exports" / f"{target.device}-{digest}"

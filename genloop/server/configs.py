@@ -1,9 +1,8 @@
-"""The `config.pbtxt` and `model.py` of the two models."""
+"""The `config.pbtxt` and `model.py` files that genloop writes."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
@@ -11,7 +10,7 @@ from tritonclient.grpc import model_config_pb2
 
 from genloop.errors import SetupError
 from genloop.limits import DEFAULT_MAX_QUEUE, Limits
-from genloop.manifest import DeviceKind, StepManifest
+from genloop.manifest import Backend, Callee, DeviceKind, StepManifest
 from genloop.wire import step, vllm
 from genloop.wire.tensor import Signature
 
@@ -25,6 +24,14 @@ from genloop.triton.step_model import StepModel
 
 TritonPythonModel = StepModel
 """
+
+ONNX_SOURCE = """\
+from genloop.triton.onnx_model import OnnxModel
+
+TritonPythonModel = OnnxModel
+"""
+DEVICE_INPUTS = "FORCE_CPU_ONLY_INPUT_TENSORS"
+"""Unless this parameter is "no", Triton copies a Python model's device inputs to the host."""
 
 # Triton's Python backend puts the name in a shell command without quoting it.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
@@ -50,55 +57,75 @@ class Settings:
         return f"{self.name}_step"
 
 
-def generation_config(settings: Settings, model: StepManifest) -> str:
-    parameters = {"step_model": settings.step_name, "max_queue": str(settings.max_queue)}
-    config = _config(settings.name, vllm.INPUTS, vllm.OUTPUTS, model.device, parameters)
+def generation_config(
+    settings: Settings,
+    step_name: str,
+    device: DeviceKind,
+    parameters: Mapping[str, str],
+    gpu: int = 0,
+) -> str:
+    parameters = {"step_model": step_name, "max_queue": str(settings.max_queue), **parameters}
+    config = _python_config(settings.name, vllm.INPUTS, vllm.OUTPUTS, parameters)
     config.model_transaction_policy.decoupled = True
-    return _text(config)
+    return as_text(_placed(config, device, gpu))
 
 
 def step_config(settings: Settings, model: StepManifest) -> str:
     parameters = settings.limits.to_parameters()
     if model.device == "cuda":
-        parameters["FORCE_CPU_ONLY_INPUT_TENSORS"] = "no"
+        parameters[DEVICE_INPUTS] = "no"
     outputs = step.outputs(model.device, model.vocabulary)
-    return _text(_config(settings.step_name, step.INPUTS, outputs, model.device, parameters))
+    config = _python_config(settings.step_name, step.INPUTS, outputs, parameters)
+    return as_text(_placed(config, model.device))
 
 
-def read_parameters(path: Path) -> dict[str, str]:
-    try:
-        # Another model's config may have fields that are newer than this tritonclient.
-        config = text_format.Parse(
-            path.read_text("utf-8-sig"), model_config_pb2.ModelConfig(), allow_unknown_field=True
-        )
-    except (OSError, UnicodeError, text_format.ParseError) as error:
-        raise SetupError(f"{path} cannot be read ({error}).") from error
-    return {key: value.string_value for key, value in config.parameters.items()}
+def native_config(
+    name: str, callee: Callee, device: DeviceKind, backend: Backend, file: str = ""
+) -> str:
+    """For Triton's onnxruntime or tensorrt backend."""
+    platform = "tensorrt_plan" if backend == "tensorrt" else "onnxruntime_onnx"
+    config = model_config_pb2.ModelConfig(name=name, platform=platform, default_model_filename=file)
+    add_tensors(config.input, callee.inputs)
+    add_tensors(config.output, callee.outputs)
+    _placed(config, device)
+    if backend == "tensorrt":
+        config.instance_group[0].profile.extend(["0", "1"])  # Otherwise only the first is used.
+    return as_text(config)
 
 
-def _config(
-    name: str,
-    inputs: Signature,
-    outputs: Signature,
-    device: DeviceKind,
-    parameters: Mapping[str, str],
+def add_tensors(
+    field: Any,
+    tensors: Mapping[str, tuple[str, tuple[int, ...]]],
+    batched: bool = False,
+    **more: bool,
+) -> None:
+    for name, (dtype, dims) in tensors.items():
+        if f"TYPE_{dtype}" not in model_config_pb2.DataType.keys():  # noqa: SIM118
+            raise SetupError(f"{name} is {dtype}, for which Triton has no type.")
+        field.add(name=name, data_type=f"TYPE_{dtype}", dims=dims[batched:] or [1], **more)
+
+
+def as_text(config: Any) -> str:
+    """Text format with one top-level entry a line, which makes the tensors read as a table."""
+    text: str = text_format.MessageToString(config, use_short_repeated_primitives=True)
+    return re.sub(r"\n +|\n(?=})", " ", text)
+
+
+def _python_config(
+    name: str, inputs: Signature, outputs: Signature, parameters: Mapping[str, str]
 ) -> Any:
     config = model_config_pb2.ModelConfig(name=name, backend="python")
-    for key, (dtype, dims) in inputs.items():
-        # The model says which inputs a request lacks, and more clearly than Triton.
-        config.input.add(name=key, data_type=f"TYPE_{dtype}", dims=dims, optional=True)
-    for key, (dtype, dims) in outputs.items():
-        config.output.add(name=key, data_type=f"TYPE_{dtype}", dims=dims)
-    if device == "cuda":
-        config.instance_group.add(kind="KIND_GPU", count=1, gpus=[0])
-    else:
-        config.instance_group.add(kind="KIND_CPU", count=1)
+    # The model says which inputs a request lacks, and more clearly than Triton.
+    add_tensors(config.input, inputs, optional=True)
+    add_tensors(config.output, outputs)
     for key, value in parameters.items():
         config.parameters[key].string_value = value
     return config
 
 
-def _text(config: Any) -> str:
-    """Text format with one top-level entry a line, which makes the tensors read as a table."""
-    text: str = text_format.MessageToString(config, use_short_repeated_primitives=True)
-    return re.sub(r"\n +|\n(?=})", " ", text)
+def _placed(config: Any, device: DeviceKind, gpu: int = 0) -> Any:
+    if device == "cuda":
+        config.instance_group.add(kind="KIND_GPU", count=1, gpus=[gpu])
+    else:
+        config.instance_group.add(kind="KIND_CPU", count=1)
+    return config

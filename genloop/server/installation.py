@@ -20,6 +20,8 @@ _STUB = "triton_python_backend_stub"
 @dataclass(frozen=True)
 class Installation:
     binary: Path
+    more_backends: Path | None = None
+    """A backend directory whose backends are added to the bundled server's."""
 
     @classmethod
     def find(cls, given: Path | None = None) -> "Installation":
@@ -36,6 +38,10 @@ class Installation:
     def is_bundled(self) -> bool:
         return self._stubs.is_dir()
 
+    def has_backend(self, name: str) -> bool:
+        folders = filter(None, (self._root / "backends", self.more_backends))
+        return any((folder / name).is_dir() for folder in folders)
+
     def prepare(self, scratch: Path) -> tuple[list[str], dict[str, str]]:
         """The command's start and its environment, for which this makes links in `scratch`."""
         backends, libraries, programs = self._root / "backends", scratch / "lib", scratch / "bin"
@@ -48,6 +54,9 @@ class Installation:
             # This folder is on the stub's sys.path. The stub reads paths as ASCII, so without the
             # link it would miss an editable install in a folder with any other character.
             _link(backends / "python" / "genloop", Path(__file__).parents[1])
+            for backend in self.more_backends.absolute().iterdir() if self.more_backends else ():
+                if backend.name != "python":
+                    _link(backends / backend.name, backend)
         # Otherwise the stub silently takes another Python's library, or finds none.
         if libpython := _libpython():
             _link(libraries / libpython.name, libpython)

@@ -4,23 +4,48 @@ import contextlib
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from genloop.device.driver import gpu_count
-from genloop.device.environment import check_runtime
+from genloop.device.environment import check_runtime, has_in_place_attention, runtime_version
 from genloop.errors import SetupError
-from genloop.limits import DEFAULT_GPU_STREAMS
-from genloop.manifest import DeviceKind, Precision
+from genloop.limits import DEFAULT_GPU_STREAMS, Limits
+from genloop.manifest import (
+    DeviceKind,
+    GenerationManifest,
+    Precision,
+    StepManifest,
+    Target,
+    read_manifest,
+)
 from genloop.server import repository
+from genloop.server.attach import attach, link_onnx_file
 from genloop.server.cache import Progress, cache_folder, cached_export
 from genloop.server.configs import Settings
 from genloop.server.endpoints import Endpoints
+from genloop.server.hosting import host_onnx_models
 from genloop.server.installation import Installation
 from genloop.server.process import Server, run_server
+from genloop.wire.config import parameters_of, read_config
 
 _KEPT_LOGS = 20
 _BASE_POOL_BYTES = 64 << 20
+# For a step model whose whole cache, or logits for every position, pass through the pool.
+_LARGE_POOL_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class Served:
+    """What to serve: a hub name, a checkpoint's folder, an ONNX file or a model repository."""
+
+    model: str
+    settings: Settings = Settings()
+    device: DeviceKind | None = None
+    precision: Precision | None = None
+    tokenizer: str | None = None
+    overrides: Mapping[str, str] = field(default_factory=dict)
 
 
 def choose_device(progress: Progress) -> DeviceKind:
@@ -36,54 +61,78 @@ def choose_device(progress: Progress) -> DeviceKind:
 
 @contextlib.contextmanager
 def launch(
-    model: str,
-    *,
-    settings: Settings = Settings(),
+    served: Served,
+    installation: Installation,
     endpoints: Endpoints = Endpoints(),
-    device: DeviceKind | None = None,
-    precision: Precision | None = None,
-    tritonserver: Path | None = None,
     log: Path | None = None,
     progress: Progress = lambda _: None,
 ) -> Iterator[tuple[Server, list[str]]]:
-    """Serve a checkpoint, or an exported repository as it stands. Gives the generation models'
-    names too. Whatever can be checked is checked before anything is downloaded."""
-    installation = Installation.find(tritonserver)
+    """The running server, and the names of its generation models. Whatever can be checked is
+    checked before anything is downloaded."""
     endpoints.claim()
-    with contextlib.ExitStack() as stack:
-        folder = Path(model).expanduser()
-        own_repository = not repository.is_repository(model)
-        if own_repository:
-            device = device or choose_device(progress)
-            repository.check_precision(device, precision)
-            check_runtime(device)
-            export = cached_export(model, device, precision, progress)
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="genloop-")))
-            repository.link_repository(export, folder, settings)
-        elif device or precision or settings != Settings():
-            raise SetupError(
-                f"{model} is a model repository, whose name, device and limits are in its "
-                "config.pbtxt files. Change them there, or give the checkpoint."
-            )
+    with tempfile.TemporaryDirectory(prefix="genloop-") as scratch:
+        flags, device = [], None
+        if repository.is_repository(served.model):
+            folder = Path(served.model).expanduser()
+            if served != Served(served.model):
+                raise SetupError(
+                    f"{folder} is a model repository, whose names, devices and limits are in its "
+                    "config.pbtxt files. Change them there, or give the checkpoint."
+                )
+        else:
+            folder, device = Path(scratch, "models"), served.device or choose_device(progress)
+            _make_repository(folder, served, device, progress)
+            # Auto-completion starts every stub twice, and these configs are complete.
+            flags.append("--disable-auto-complete-config")
 
-        exports = repository.find_exports(folder)
-        on_gpu = [(export, step) for export, step in exports if step.device == "cuda"]
-        # Auto-completion starts every stub twice, and our own configs are complete.
-        flags = ["--disable-auto-complete-config"] if own_repository else []
-        if on_gpu:
-            check_runtime("cuda")
-            # Past the pool, each step's logits would cost a cudaMalloc and an IPC handle. The
-            # last step's are not always freed before the next step's are allocated.
-            logits = sum(
-                2 * step.vocabulary * (export.limits.max_streams or DEFAULT_GPU_STREAMS)
-                for export, step in on_gpu
-            )
-            flags.append(f"--cuda-memory-pool-byte-size=0:{_BASE_POOL_BYTES + 2 * logits}")
-
+        models = repository.generation_models(folder)
+        use_gpu = device != "cpu" and gpu_count() > 0
+        if use_gpu:
+            size = _BASE_POOL_BYTES + sum(_pool_bytes(folder, *pair) for pair in models.items())
+            flags.append(f"--cuda-memory-pool-byte-size=0:{size}")
+        if not installation.has_backend("onnxruntime"):
+            host_onnx_models(folder, folder := Path(scratch, "hosted"))
         log = log or _new_log()
         progress(f"Starting Triton; its log is {log}")
-        running = run_server(installation, folder, endpoints, log, flags, use_gpu=device != "cpu")
-        yield stack.enter_context(running), [export.name for export, _ in exports]
+        with run_server(installation, folder, endpoints, log, flags, use_gpu) as server:
+            yield server, list(models)
+
+
+def _make_repository(folder: Path, served: Served, device: DeviceKind, progress: Progress) -> None:
+    check_runtime(device)
+    settings, path = served.settings, Path(served.model).expanduser()
+    if path.is_file() or path.suffix == ".onnx":
+        if served.precision:
+            raise SetupError("An ONNX file has its own precision. Leave out --dtype.")
+        progress(f"Reading {path}")
+        link_onnx_file(path, folder, settings.step_name, device)
+        if not (served.tokenizer or path.with_name("tokenizer.json").exists()):
+            raise SetupError(f"There is no tokenizer.json beside {path}. Give --tokenizer.")
+        tokenizer = served.tokenizer or str(path.absolute().parent)
+        attach(folder, settings.step_name, tokenizer, settings, served.overrides, device)
+        return
+    if served.tokenizer or served.overrides:
+        raise SetupError("--tokenizer and --override are for an ONNX file, not a checkpoint.")
+    target = Target(
+        device, served.precision, "python" if has_in_place_attention() else "onnxruntime"
+    )
+    if target.standard:
+        progress(
+            f"ONNX Runtime {runtime_version()} is older than 1.32, so the standard graph is used. "
+            "It copies the whole cache through Triton at every step and has no CUDA graphs: "
+            "tokens come more slowly, and ever more so as the context grows."
+        )
+    repository.link_repository(cached_export(served.model, target, progress), folder, settings)
+
+
+def _pool_bytes(folder: Path, name: str, step_name: str) -> int:
+    """Past the pool, every tensor of every step would cost a cudaMalloc and an IPC handle."""
+    if read_manifest(folder / name / repository.VERSION, GenerationManifest).callee:
+        return _LARGE_POOL_BYTES
+    step = read_manifest(folder / step_name / repository.VERSION, StepManifest)
+    limits = Limits.from_parameters(parameters_of(read_config(folder / step_name)))
+    # Two steps' fp16 logits: one's are not always freed before the next's are allocated.
+    return 4 * step.vocabulary * (limits.max_streams or DEFAULT_GPU_STREAMS)
 
 
 def _new_log() -> Path:

@@ -1,72 +1,97 @@
 """Model repositories: exported for keeps, or linked from the cache for one run."""
 
+import contextlib
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from genloop.errors import SetupError
-from genloop.limits import Limits
-from genloop.manifest import MANIFEST_FILE, DeviceKind, Precision, StepManifest, read_manifest
+from genloop.limits import Capacity, Limits
+from genloop.manifest import (
+    GRAPH_FILE,
+    MANIFEST_FILE,
+    GenerationManifest,
+    StepManifest,
+    Target,
+    read_manifest,
+)
 from genloop.server import configs
+from genloop.server.bundle import bundle_packages
 from genloop.server.configs import Settings
 from genloop.server.source import needs_export_extra
+from genloop.steps.convention import Convention, Overrides, capacity_for, detect
+from genloop.wire.config import CONFIG_FILE, parameters_of, read_config
 
-_VERSION = "1"
-_CONFIG = "config.pbtxt"
-
-
-def check_precision(device: DeviceKind, precision: Precision | None) -> None:
-    allowed = ("fp32",) if device == "cpu" else ("fp16", "bf16")
-    if precision and precision not in allowed:
-        raise SetupError(f"On {device}, --dtype can be {' or '.join(allowed)}, not {precision}.")
+VERSION = "1"
 
 
-def write_models(
-    checkpoint: Path,
-    folder: Path,
-    settings: Settings,
-    device: DeviceKind,
-    precision: Precision | None,
-) -> None:
+def write_models(checkpoint: Path, folder: Path, settings: Settings, target: Target) -> None:
     """Write both models straight into `folder`."""
     with needs_export_extra():
         from genloop.export.writer import write_export
 
     generation, step = _version_folders(folder, settings)
-    for version, source in ((generation, configs.GENERATION_SOURCE), (step, configs.STEP_SOURCE)):
-        version.mkdir(parents=True)
-        (version / "model.py").write_text(source)
-    write_export(checkpoint, generation, step, device, precision)
+    write_source(generation, configs.GENERATION_SOURCE)
+    step.mkdir(parents=True)
+    if not target.standard:
+        write_source(step, configs.STEP_SOURCE)
+    write_export(checkpoint, generation, step, target)
     _write_configs(folder, settings)
 
 
-def check_destination(folder: Path, settings: Settings, overwrite: bool) -> None:
-    for version in _version_folders(folder, settings):
-        model = version.parent
-        if model.exists() and not (version / MANIFEST_FILE).exists():
+def write_source(version: Path, source: str) -> None:
+    version.mkdir(parents=True, exist_ok=True)
+    (version / "model.py").write_text(source)
+
+
+def check_destination(folder: Path, names: list[str], overwrite: bool) -> None:
+    for model in (folder / name for name in names):
+        if model.exists() and not (model / VERSION / MANIFEST_FILE).exists():
             raise SetupError(f"{model} exists and is not a genloop export. Choose another --name.")
         if model.exists() and not overwrite:
             raise SetupError(f"{model} exists. Pass --overwrite to replace it, or another --name.")
 
 
-def export_repository(
-    checkpoint: Path,
-    folder: Path,
-    settings: Settings,
-    device: DeviceKind,
-    precision: Precision | None,
-) -> None:
-    """Add both models to `folder`, replacing their earlier versions only once the new ones are
-    whole. Other models and other version folders stay as they are."""
+@contextlib.contextmanager
+def staging(folder: Path) -> Iterator[Path]:
+    """A place to write models, which replace their namesakes in `folder` only once all are whole.
+    Other models and other version folders stay as they are."""
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".genloop-export-", dir=folder) as staging:
-        write_models(checkpoint, Path(staging), settings, device, precision)
-        staged = _version_folders(Path(staging), settings)
-        for new, version in zip(staged, _version_folders(folder, settings), strict=True):
-            version.parent.mkdir(exist_ok=True)
-            if version.exists():
-                version.rename(new.with_name("replaced"))
-            new.rename(version)
-            (new.parent / _CONFIG).replace(version.parent / _CONFIG)
+    with tempfile.TemporaryDirectory(prefix=".genloop-export-", dir=folder) as name:
+        yield Path(name)
+        for new in Path(name).iterdir():
+            model = folder / new.name
+            model.mkdir(exist_ok=True)
+            if (model / VERSION).exists():
+                (model / VERSION).rename(new / "replaced")
+            (new / VERSION).rename(model / VERSION)
+            (new / CONFIG_FILE).replace(model / CONFIG_FILE)
+
+
+def export_repository(
+    checkpoint: Path, folder: Path, settings: Settings, target: Target, bundle: bool = False
+) -> None:
+    with staging(folder) as staged:
+        write_models(checkpoint, staged, settings, target)
+        if bundle:
+            generation, step = _version_folders(staged, settings)
+            bundle_packages(generation, target.device, reads_configs=target.standard)
+            if not target.standard:
+                bundle_packages(step, target.device, runs_graph=True)
+
+
+def finish_tensorrt(folder: Path, settings: Settings) -> str | None:
+    """Build an export's plan. Where TensorRT is not installed, return the command that would."""
+    from genloop.export import tensorrt
+
+    generation, step = _version_folders(folder, settings)
+    ranges = tensorrt.profiles(*_standard_limits(generation, settings))
+    try:
+        import tensorrt as library
+    except ImportError:
+        return tensorrt.trtexec_command(step / GRAPH_FILE, ranges)
+    tensorrt.build_plan(library, step / GRAPH_FILE, ranges)
+    return None
 
 
 def link_repository(export: Path, folder: Path, settings: Settings) -> None:
@@ -80,29 +105,40 @@ def link_repository(export: Path, folder: Path, settings: Settings) -> None:
 
 def is_repository(model: str) -> bool:
     folder = Path(model).expanduser()
-    return not (folder / "config.json").exists() and any(folder.glob(f"*/{_CONFIG}"))
+    return not (folder / "config.json").exists() and any(folder.glob(f"*/{CONFIG_FILE}"))
 
 
-def find_exports(folder: Path) -> list[tuple[Settings, StepManifest]]:
-    """The pairs of models in a repository, each with its name and the limits in its config."""
-    exports = []
-    for path in sorted(folder.glob(f"*/{_CONFIG}")):
-        if step_name := configs.read_parameters(path).get("step_model"):
-            limits = Limits.from_parameters(configs.read_parameters(folder / step_name / _CONFIG))
-            manifest = read_manifest(folder / step_name / _VERSION, StepManifest)
-            exports.append((Settings(name=path.parent.name, limits=limits), manifest))
-    if not exports:
-        raise SetupError(f"{folder} holds no genloop model. `genloop export` adds one.")
-    return exports
+def generation_models(folder: Path) -> dict[str, str]:
+    """The name of each generation model in a repository, with that of its step model."""
+    models = (path.parents[1] for path in sorted(folder.glob(f"*/{VERSION}/{MANIFEST_FILE}")))
+    steps = {model.name: parameters_of(read_config(model)).get("step_model") for model in models}
+    return {name: step for name, step in steps.items() if step}
 
 
 def _version_folders(folder: Path, settings: Settings) -> tuple[Path, Path]:
-    return folder / settings.name / _VERSION, folder / settings.step_name / _VERSION
+    return folder / settings.name / VERSION, folder / settings.step_name / VERSION
+
+
+def _standard_limits(generation: Path, settings: Settings) -> tuple[Convention, Capacity]:
+    callee = read_manifest(generation, GenerationManifest).callee
+    assert callee
+    convention = detect(settings.step_name, callee, Overrides())
+    return convention, capacity_for(convention, callee, settings.limits)
 
 
 def _write_configs(folder: Path, settings: Settings) -> None:
     generation, step = _version_folders(folder, settings)
     model = read_manifest(step, StepManifest)
     settings.limits.check_context(model.context)
-    (generation.parent / _CONFIG).write_text(configs.generation_config(settings, model))
-    (step.parent / _CONFIG).write_text(configs.step_config(settings, model))
+    parameters = {}
+    if callee := read_manifest(generation, GenerationManifest).callee:
+        # As numbers, since a TensorRT plan is built for these and no larger.
+        _, capacity = _standard_limits(generation, settings)
+        parameters = Limits(capacity.max_context, capacity.max_streams).to_parameters()
+        parameters["padding"] = "left"
+        step_config = configs.native_config(settings.step_name, callee, model.device, model.backend)
+    else:
+        step_config = configs.step_config(settings, model)
+    (step.parent / CONFIG_FILE).write_text(step_config)
+    config = configs.generation_config(settings, settings.step_name, model.device, parameters)
+    (generation.parent / CONFIG_FILE).write_text(config)

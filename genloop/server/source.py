@@ -10,20 +10,18 @@ from genloop.errors import SetupError
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
-# Many repositories hold the same weights several times over, in other formats.
-_FILES = [
+_TOKENIZER_FILES = [
     "added_tokens.json",
     "chat_template.*",
     "config.json",
     "generation_config.json",
     "merges.txt",
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "model*-of-*.safetensors",
     "special_tokens_map.json",
     "tokenizer*",
     "vocab.json",
 ]
+# Many repositories hold the same weights several times over, in other formats.
+_WEIGHT_FILES = ["model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors"]
 
 
 def find_local(model: str) -> Path | None:
@@ -39,18 +37,20 @@ def find_local(model: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def fetch(model: str) -> Path:
+def fetch(model: str, weights: bool = True) -> Path:
     """The checkpoint's folder, with whatever was missing downloaded."""
     if (folder := _folder(model)) is not None:
         return folder
     with needs_export_extra():
         import huggingface_hub
 
-        from genloop.export.checkpoint import read_config
+        from genloop.export.checkpoint import read_decoder
     try:
-        # The config first, to refuse a model before fetching gigabytes of it.
-        read_config(Path(huggingface_hub.hf_hub_download(model, "config.json")).parent)
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=_FILES))
+        if weights:
+            # The config first, to refuse a model before fetching gigabytes of it.
+            read_decoder(Path(huggingface_hub.hf_hub_download(model, "config.json")).parent)
+        patterns = _TOKENIZER_FILES + (_WEIGHT_FILES if weights else [])
+        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns))
     except SetupError:
         raise
     except Exception as error:  # The hub's errors and its HTTP library's share no narrower base.

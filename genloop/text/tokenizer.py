@@ -18,6 +18,7 @@ class Tokenizer:
         added = backend.get_added_tokens_decoder()
         self._special = frozenset(token for token, entry in added.items() if entry.special)
         self._start_text = added[start_id].content if start_id in added else None
+        self.size: int = backend.get_vocab_size(with_added_tokens=False)
         self.start_id = start_id
         self.end_ids = end_ids
 

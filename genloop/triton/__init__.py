@@ -1,8 +1,27 @@
-"""The two Triton models. This package imports only inside Triton's Python backend.
+"""A toolkit for any `model.py`, and genloop's own models, which are built on it.
 
-Exported repositories name `generation_model.GenerationModel` and `step_model.StepModel` in their
-`model.py`, so those two paths are part of the export format.
-
-The backend fills `triton_python_backend_utils` only after it has imported the model, so nothing
-here may use that module at import time.
+This package imports only inside Triton's Python backend. The backend fills
+`triton_python_backend_utils` after it has imported the model, so nothing here may use that module
+at import time. Exports name the classes in `generation_model` and `step_model`, so those two paths
+are part of the export format.
 """
+
+from genloop.errors import ModelError, ModelTimeoutError
+from genloop.triton.bls import Model
+from genloop.triton.memory import limit_memory, release_memory
+from genloop.triton.stream import ResponseStream, decoupled
+from genloop.triton.tensors import as_array, as_cupy, as_numpy, to_tensor
+
+__all__ = [
+    "Model",
+    "ModelError",
+    "ModelTimeoutError",
+    "ResponseStream",
+    "as_array",
+    "as_cupy",
+    "as_numpy",
+    "decoupled",
+    "limit_memory",
+    "release_memory",
+    "to_tensor",
+]

@@ -1,29 +1,147 @@
 """Calls to another model in the same server."""
 
-from collections.abc import Mapping
+import asyncio
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
 from genloop.device.base import Array
-from genloop.errors import GenerationError
-from genloop.triton.tensors import to_arrays, to_tensors
+from genloop.errors import ModelError, ModelTimeoutError
+from genloop.triton.tensors import as_arrays, to_tensor
+
+Outputs = dict[str, Array]
+
+# Calls and sends share 32 threads in the server, so some are left for the sends. `async_exec`
+# would use asyncio's default executor, which has only a few more threads than there are cores.
+_calls = ThreadPoolExecutor(24, thread_name_prefix="genloop-bls")
 
 
-class Callee:
-    def __init__(self, model: str, outputs: list[str], host_outputs: bool = False) -> None:
-        self._model = model
-        self._request = {"model_name": model, "requested_output_names": outputs}
-        if host_outputs:
+class Model:
+    """Another model in this server. Inputs are whatever `to_tensor` takes, by keyword or in a
+    mapping. Outputs are arrays by name, wherever the server put them.
+
+    It can be made in `initialize`, but Triton allows calls only once the model has loaded.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        version: int | None = None,
+        outputs: Sequence[str] = (),
+        host_outputs: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        """`outputs` names those wanted, by default all. With `host_outputs` the server copies them
+        to the host, and this process needs neither CuPy nor a CUDA context. `timeout` is in
+        seconds; past it the caller is released, though the callee cannot be stopped."""
+        self.name = name
+        self._timeout = timeout
+        self._fields = {
+            "model_name": name,
+            "model_version": -1 if version is None else version,
+            "requested_output_names": [outputs] if isinstance(outputs, str) else list(outputs),
+        }
+        self._host_outputs = host_outputs
+
+    def __call__(
+        self, inputs: Mapping[str, object] | None = None, /, **named: object
+    ) -> Coroutine[Any, Any, Outputs]:
+        """Await the outputs. Many calls may be in flight at once."""
+        # Not an `async def`: the inputs are taken now, while the caller's CuPy stream is current.
+        return self._await(self._request(inputs, named))
+
+    def blocking(self, inputs: Mapping[str, object] | None = None, /, **named: object) -> Outputs:
+        """Wait for the outputs on this thread, with the GIL released."""
+        request = self._request(inputs, named)
+        if self._timeout is None:
+            return self._outputs(self._exec(request))
+        call = _calls.submit(self._exec, request)
+        try:
+            response = call.result(self._timeout)
+        except TimeoutError:
+            call.cancel()
+            raise self._late() from None
+        return self._outputs(response)
+
+    def stream(
+        self, inputs: Mapping[str, object] | None = None, /, **named: object
+    ) -> AsyncIterator[Outputs]:
+        """The responses of a decoupled model. `timeout` applies to the wait for each. Set one on
+        Triton 2.51, which loses an error that is not the callee's first response."""
+        return self._iterate(self._request(inputs, named))
+
+    async def _await(self, request: Any) -> Outputs:
+        call = asyncio.wrap_future(_calls.submit(self._exec, request))
+        return self._outputs(await self._in_time(call))
+
+    async def _iterate(self, request: Any) -> AsyncIterator[Outputs]:
+        loop, abandoned = asyncio.get_running_loop(), threading.Event()
+        responses: asyncio.Queue[Any] = asyncio.Queue()
+
+        def deliver(item: object) -> None:
+            if not abandoned.is_set():
+                loop.call_soon_threadsafe(responses.put_nowait, item)
+
+        # A thread for the whole call: Triton's iterator blocks, even when it is being dropped.
+        threading.Thread(target=self._pump, args=(request, deliver, abandoned), daemon=True).start()
+        try:
+            while (item := await self._in_time(responses.get())) is not None:
+                if isinstance(item, ModelError):
+                    raise item
+                # The end of a stream may come as a response of its own, without outputs.
+                if outputs := self._outputs(item):
+                    yield outputs
+        finally:
+            abandoned.set()
+
+    def _pump(
+        self, request: Any, deliver: Callable[[object], None], abandoned: threading.Event
+    ) -> None:
+        try:
+            responses = self._exec(request, decoupled=True)
+            for response in responses:
+                deliver(response)
+                if abandoned.is_set() and hasattr(responses, "cancel"):  # Triton 2.51 has none.
+                    responses.cancel()
+        except ModelError as error:
+            deliver(error)
+        finally:
+            deliver(None)
+
+    def _request(self, inputs: Mapping[str, object] | None, named: Mapping[str, object]) -> Any:
+        tensors = [to_tensor(name, value) for name, value in {**(inputs or {}), **named}.items()]
+        fields: dict[str, Any] = self._fields
+        if self._host_outputs:
             memory = pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)
-            self._request["preferred_memory"] = memory
+            fields = fields | {"preferred_memory": memory}
+        return pb_utils.InferenceRequest(inputs=tensors, **fields)
 
-    async def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """The engine's `Infer`. It waits on the calling thread, with the GIL released: the loop
-        has nothing else to run, and `async_exec` would add two thread switches to every token."""
-        return self.call(inputs)
+    def _exec(self, request: Any, decoupled: bool = False) -> Any:
+        try:
+            return request.exec(decoupled=decoupled)
+        except pb_utils.TritonModelException as error:
+            raise self._failed(str(error)) from error
 
-    def call(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        response = pb_utils.InferenceRequest(inputs=to_tensors(inputs), **self._request).exec()
+    async def _in_time(self, awaitable: Any) -> Any:
+        # The `timeout` of Triton's own request covers only its queue, and not always that.
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await awaitable
+        except TimeoutError:
+            raise self._late() from None
+
+    def _outputs(self, response: Any) -> Outputs:
         if response.has_error():
-            raise GenerationError(f"the model {self._model} failed: {response.error().message()}")
-        return to_arrays(response.output_tensors())
+            raise self._failed(response.error().message())
+        return as_arrays(response.output_tensors())
+
+    def _failed(self, cause: str) -> ModelError:
+        return ModelError(f"the model {self.name} failed: {cause}", self.name)
+
+    def _late(self) -> ModelTimeoutError:
+        message = f"the model {self.name} did not answer within {self._timeout} s"
+        return ModelTimeoutError(message, self.name)

@@ -1,8 +1,10 @@
 """The decoupled Triton model that clients call. One instance serves every stream."""
 
 import logging
+from collections.abc import Collection
 from typing import Any
 
+import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
@@ -10,73 +12,81 @@ from genloop.device.base import Device
 from genloop.device.environment import check_cupy
 from genloop.device.host import HostDevice
 from genloop.engine.loop import Engine
-from genloop.errors import GenerationError, GenloopError, SetupError, UnavailableError
-from genloop.limits import DEFAULT_MAX_QUEUE, parse_count
-from genloop.request import FinishReason, Output
+from genloop.errors import GenerationError, GenloopError, ModelError, SetupError, UnavailableError
+from genloop.limits import DEFAULT_MAX_QUEUE, Limits, parse_count
+from genloop.manifest import GenerationManifest, read_manifest
+from genloop.request import FinishReason, Output, Request
 from genloop.sampling import reference
 from genloop.sampling.base import Sampler
 from genloop.sampling.fused import FusedSampler
-from genloop.steps.paged import PagedStep
+from genloop.steps.convention import Overrides
 from genloop.text.tokenizer import Tokenizer
-from genloop.triton.bls import Callee
 from genloop.triton.instance import Instance, loading
-from genloop.triton.responder import Responder
-from genloop.triton.tensors import to_arrays
+from genloop.triton.link import StepLink
+from genloop.triton.stream import ResponseStream
 from genloop.wire import vllm
-from genloop.wire.step import decode_capacity
+from genloop.wire.report import Report
 
 log = logging.getLogger(__name__)
-
-_CANCEL_RECEIVED = Output("", np.empty(0, np.int32), 0, FinishReason.CANCELLED)
 
 
 class GenerationModel:
     def initialize(self, args: dict[str, str]) -> None:
-        with loading(args, ["step_model", "max_queue"]) as instance:
+        with loading(args) as instance:
+            callee = read_manifest(instance.folder, GenerationManifest).callee
+            # A step model of our own has the limits, since it has the cache.
+            more = [*Limits.names(), *Overrides.names()] if callee else []
+            instance.check_stateful(["step_model", "max_queue", *more])
             if not instance.decoupled:
                 raise SetupError(f"{instance.name} must be decoupled in its config.")
-            if "step_model" not in instance.parameters:
-                raise SetupError(f"{instance.name} needs the parameter step_model in its config.")
-            self._step_name = instance.parameters["step_model"]
             max_queue = instance.parameters.get("max_queue", str(DEFAULT_MAX_QUEUE))
             self._max_queue = parse_count("max_queue", max_queue)
             self._tokenizer = Tokenizer.load(instance.folder)
+            self._link = StepLink(instance, callee, self._tokenizer.size)
             self._device, self._sampler = _device_and_sampler(instance.gpu)
-        self._host_fallbacks = _HostFallbacks(instance, self._step_name)
-        self._callee = Callee(self._step_name, ["logits"], host_outputs=instance.gpu is None)
+        self._host_fallbacks = _HostFallbacks(instance, self._link.name)
         self._engine: Engine | None = None
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            tensors = to_arrays(request.inputs())
-            outputs = vllm.wanted_outputs(tensors, request.requested_output_names())
-            responder = Responder(request, outputs)
+            stream = ResponseStream(request)
             try:
-                call = vllm.decode_request(tensors, request.parameters())
-                self._engine = self._engine or self._start_engine()
-                if isinstance(call, vllm.Cancel):
-                    self._engine.cancel(call.key)
-                    responder.send(_CANCEL_RECEIVED)
-                else:
-                    self._engine.submit(call, responder)
+                outputs = vllm.wanted_outputs(stream.inputs, request.requested_output_names())
+                call = vllm.decode_request(stream.inputs, request.parameters())
+                self._dispatch(call, _Sink(stream, outputs))
             except GenloopError as error:
-                responder.fail(error)
+                stream.fail(error)
             except Exception as error:
                 log.exception("A request could not be started")
-                responder.fail(GenerationError(f"the request could not be started: {error!r}"))
+                stream.fail(GenerationError(f"the request could not be started: {error!r}"))
 
     def finalize(self) -> None:
         if self._engine:
             self._engine.close()
 
+    def _dispatch(self, call: Request | vllm.Cancel | vllm.Describe, sink: "_Sink") -> None:
+        self._engine = self._engine or self._start_engine()
+        match call:
+            case Request():
+                self._engine.submit(call, sink)
+            case vllm.Cancel(key):
+                self._engine.cancel(key)
+                sink.answer("", FinishReason.CANCELLED)
+            case vllm.Describe():
+                report = Report(
+                    step_model=self._link.name,
+                    loop_on_gpu=self._device.is_gpu,
+                    last_call=self._link.last_call,
+                )
+                sink.answer(msgspec.json.encode(report).decode(), FinishReason.STOP)
+
     def _start_engine(self) -> Engine:
-        """Done at the first request: only the step model knows what its cache holds, and Triton
-        allows no call to it during `initialize`."""
+        """Done at the first request: it takes calls to the step model, and Triton allows none
+        during `initialize`."""
         try:
-            answer = Callee(self._step_name, ["capacity"]).call({"describe": np.array([True])})
-        except GenerationError as error:
+            step = self._link.connect()
+        except ModelError as error:
             raise UnavailableError(str(error)) from error
-        step = PagedStep(self._callee, decode_capacity(answer["capacity"]))
         return Engine(
             step,
             self._device,
@@ -85,6 +95,27 @@ class GenerationModel:
             self._max_queue,
             self._host_fallbacks.record,
         )
+
+
+class _Sink:
+    """The engine's outputs, in the dialect's tensors."""
+
+    def __init__(self, stream: ResponseStream, outputs: Collection[str]) -> None:
+        self._stream = stream
+        self._outputs = outputs
+
+    def send(self, output: Output) -> None:
+        send = self._stream.end if output.finish_reason else self._stream.send
+        send(vllm.encode_output(output, self._outputs))
+
+    def answer(self, text: str, reason: FinishReason) -> None:
+        self.send(Output(text, np.empty(0, np.int32), 0, reason))
+
+    def fail(self, error: GenloopError) -> None:
+        self._stream.fail(error)
+
+    def is_cancelled(self) -> bool:
+        return self._stream.cancelled
 
 
 def _device_and_sampler(gpu: int | None) -> tuple[Device, Sampler]:
@@ -117,7 +148,7 @@ class _HostFallbacks:
             self._logged = True
             log.warning(
                 "%s returned its logits in host memory, so they are copied to the GPU. The tokens "
-                "are the same, and slower. Most likely it was exported with --device cpu; "
-                "otherwise raise tritonserver's --cuda-memory-pool-byte-size.",
+                "are the same, and slower. Most likely it runs on the CPU; `genloop doctor --url` "
+                "says which setting would cure it.",
                 self._step_name,
             )

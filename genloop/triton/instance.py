@@ -20,41 +20,43 @@ class Instance:
     parameters: dict[str, str]
     gpu: int | None
     decoupled: bool
+    siblings: int
+    """How many instances the model has, this one included."""
+
+    def check_stateful(self, parameters: Collection[str]) -> None:
+        """Check what holds for both of genloop's models: one instance, and no stray parameter."""
+        if self.siblings != 1:
+            raise SetupError(
+                f"{self.name} must have exactly one instance, because its state lives there. In "
+                "its instance_group, set count to 1 and name at most one GPU."
+            )
+        # Parameters in capitals are the Python backend's own.
+        if unknown := sorted(k for k in self.parameters if k not in parameters and not k.isupper()):
+            raise SetupError(
+                f"{self.name} has no parameter {unknown[0]!r}; it has {', '.join(parameters)}."
+            )
 
 
 @contextlib.contextmanager
-def loading(args: dict[str, str], parameters: Collection[str]) -> Iterator[Instance]:
+def loading(args: dict[str, str]) -> Iterator[Instance]:
     """Wraps `initialize`, so that a bad set-up is one line in the log and not a traceback."""
     logger = logging.getLogger("genloop")
     logger.handlers, logger.propagate = [_TritonHandler()], False
     logger.setLevel(logging.INFO)
+    config = json.loads(args["model_config"])
+    on_gpu = args["model_instance_kind"] == "GPU"
     try:
-        yield _instance(args, parameters)
+        yield Instance(
+            name=args["model_name"],
+            version=args["model_version"],
+            folder=Path(args["model_repository"], args["model_version"]),
+            parameters={key: value["string_value"] for key, value in config["parameters"].items()},
+            gpu=int(args["model_instance_device_id"]) if on_gpu else None,
+            decoupled=pb_utils.using_decoupled_model_transaction_policy(config),
+            siblings=sum(g["count"] * max(1, len(g["gpus"])) for g in config["instance_group"]),
+        )
     except SetupError as error:
         raise pb_utils.TritonModelException(tag(error)) from None
-
-
-def _instance(args: dict[str, str], known: Collection[str]) -> Instance:
-    name, config = args["model_name"], json.loads(args["model_config"])
-    groups = config["instance_group"]
-    if sum(group["count"] * max(1, len(group["gpus"])) for group in groups) != 1:
-        raise SetupError(
-            f"{name} must have exactly one instance, because its state lives there. In its "
-            "instance_group, set count to 1 and name at most one GPU."
-        )
-    parameters = {key: value["string_value"] for key, value in config["parameters"].items()}
-    # Parameters in capitals are the Python backend's own.
-    if unknown := sorted(key for key in parameters if key not in known and not key.isupper()):
-        raise SetupError(f"{name} has no parameter {unknown[0]!r}; it has {', '.join(known)}.")
-    on_gpu = args["model_instance_kind"] == "GPU"
-    return Instance(
-        name=name,
-        version=args["model_version"],
-        folder=Path(args["model_repository"], args["model_version"]),
-        parameters=parameters,
-        gpu=int(args["model_instance_device_id"]) if on_gpu else None,
-        decoupled=pb_utils.using_decoupled_model_transaction_policy(config),
-    )
 
 
 class _TritonHandler(logging.Handler):

@@ -1,28 +1,29 @@
 """The Triton model that runs the network and keeps its cache."""
 
 import logging
-from dataclasses import fields
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
-from genloop.device.environment import check_runtime
+from genloop.device.environment import check_in_place_attention, check_runtime
 from genloop.errors import GenloopError
 from genloop.limits import Limits
 from genloop.manifest import StepManifest, read_manifest
 from genloop.triton.instance import loading
-from genloop.triton.responder import error_response
-from genloop.triton.tensors import to_arrays, to_tensors
+from genloop.triton.stream import error_response
+from genloop.triton.tensors import as_arrays, to_tensor
 
 log = logging.getLogger(__name__)
 
 
 class StepModel:
     def initialize(self, args: dict[str, str]) -> None:
-        with loading(args, [field.name for field in fields(Limits)]) as instance:
+        with loading(args) as instance:
+            instance.check_stateful(Limits.names())
             model = read_manifest(instance.folder, StepManifest)
             limits = Limits.from_parameters(instance.parameters)
             check_runtime(model.device)
+            check_in_place_attention()
             from genloop.runtime.host import StepHost  # Needs what has just been checked.
 
             self._host = StepHost(instance.folder, model, limits, instance.gpu or 0)
@@ -35,9 +36,9 @@ class StepModel:
         # the next call overwrites them.
         [request] = requests
         try:
-            outputs = self._host(to_arrays(request.inputs()))
+            outputs = self._host(as_arrays(request.inputs()))
         except GenloopError as error:
             return [error_response(error)]
         requested = request.requested_output_names()
-        outputs = {name: array for name, array in outputs.items() if name in requested}
-        return [pb_utils.InferenceResponse(to_tensors(outputs))]
+        tensors = [to_tensor(name, array) for name, array in outputs.items() if name in requested]
+        return [pb_utils.InferenceResponse(tensors)]

@@ -1,24 +1,34 @@
 """One row of a model's signature."""
 
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-DataType = Literal["BOOL", "INT32", "UINT32", "FP16", "FP32", "STRING"]
-
-NUMPY_TYPES: dict[DataType, type[np.generic]] = {
+NUMPY_TYPES: dict[str, type[np.generic]] = {
     "BOOL": np.bool_,
-    "INT32": np.int32,
+    "UINT8": np.uint8,
+    "UINT16": np.uint16,
     "UINT32": np.uint32,
+    "UINT64": np.uint64,
+    "INT8": np.int8,
+    "INT16": np.int16,
+    "INT32": np.int32,
+    "INT64": np.int64,
     "FP16": np.float16,
     "FP32": np.float32,
+    "FP64": np.float64,
     "STRING": np.object_,
 }
+"""Triton's types, but for BF16, which NumPy lacks."""
 
 
 class Tensor(NamedTuple):
-    dtype: DataType
+    dtype: str
     dims: tuple[int, ...] = (1,)
+    """-1 where the size varies."""
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.dims)}"
 
 
 Signature = dict[str, Tensor]

@@ -50,6 +50,7 @@ INPUTS: Signature = {
     **_OPTION_INPUTS,
     "cancel_key": Tensor("STRING"),
     "cancel": Tensor("STRING"),
+    "describe": _FLAG,
 }
 
 _CANCEL_KEY_LENGTHS = range(16, 257)
@@ -61,9 +62,17 @@ class Cancel:
     key: str
 
 
-def decode_request(tensors: Mapping[str, NDArray[Any]], parameters: str) -> Request | Cancel:
+class Describe:
+    """Asks for a `wire.report.Report`."""
+
+
+def decode_request(
+    tensors: Mapping[str, NDArray[Any]], parameters: str
+) -> Request | Cancel | Describe:
     """`parameters` is the JSON of the request's own parameters, which Triton keeps apart."""
     inputs = {name: _value(name, array) for name, array in tensors.items() if name in INPUTS}
+    if inputs.get("describe"):
+        return Describe()
     if "cancel" in inputs:
         if inputs.keys() & {"text_input", "input_ids"}:
             raise InvalidRequestError("cancel goes in a request of its own, without a prompt")

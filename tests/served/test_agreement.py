@@ -1,67 +1,32 @@
 """Greedy tokens through real Triton, against transformers."""
 
-import asyncio
-
 import numpy as np
 import pytest
 
-from genloop import AsyncClient, Client
+from genloop import Client
 from genloop.server import source
+from tests.support.agreement import TEXT, check_alone_and_among_16
 from tests.support.checkpoints import TINY
 from tests.support.oracle import Oracle
 from tests.support.serving import serve
 
-TEXT = (
-    "Once upon a time, in a harbour town at the edge of the northern sea, there lived a clockmaker "
-    "whose clocks all ran a little slow. Nobody minded, because the ferries were late as well. "
-)
-SAMPLED = [
-    {"temperature": 0.9, "top_p": 0.9, "seed": 1},
-    {"temperature": 1.2, "top_k": 40, "presence_penalty": 0.5},
-    {"min_p": 0.1, "repetition_penalty": 1.2, "stop": "."},
-    {"min_tokens": 5},
-]
 
-
-async def streamed(client, delay, prompt, **options):
-    await asyncio.sleep(delay)
-    chunks = [chunk async for chunk in client.stream(prompt, **options)]
-    return [i for chunk in chunks for i in chunk.token_ids], "".join(c.text for c in chunks)
-
-
-async def check_alone_and_among_16(checkpoint, device):
-    oracle = Oracle(checkpoint)
-    # From one word to a prompt that takes several steps, and ending at different times.
-    sizes = [4, 16, 40, 75, 100, 130, 160, 190, 260, 330, 600, 900]
-    cases = [((TEXT * 5)[:size], 24 - i) for i, size in enumerate(sizes)]
+async def check(checkpoint, device):
     with serve(checkpoint, device) as server:
-        async with AsyncClient(server.url) as client:
-            alone = [
-                await streamed(client, 0, p, temperature=0, max_tokens=n) for p, n in cases[:3]
-            ]
-            mixed = await asyncio.gather(
-                *(
-                    streamed(client, i % 3 * 0.02, prompt, temperature=0, max_tokens=count)
-                    for i, (prompt, count) in enumerate(cases)
-                ),
-                *(streamed(client, 0, TEXT, max_tokens=30, **options) for options in SAMPLED),
-            )
-    for (prompt, count), (tokens, text) in zip(cases[:3] + cases, alone + mixed[:12], strict=True):
-        oracle.check_greedy(device, oracle.tokenizer.encode(prompt), tokens, count)
-        assert text == oracle.tokenizer.decode(tokens, skip_special_tokens=True)
+        await check_alone_and_among_16(server, checkpoint, device)
 
 
 async def test_smollm2(smollm2, device):
-    await check_alone_and_among_16(smollm2, device)
+    await check(smollm2, device)
 
 
 async def test_gpt2():
-    await check_alone_and_among_16(source.fetch("openai-community/gpt2"), "cpu")
+    await check(source.fetch("openai-community/gpt2"), "cpu")
 
 
 @pytest.mark.parametrize("name", TINY)
 async def test_tiny_checkpoints_of_every_family(tiny, name, device):
-    await check_alone_and_among_16(tiny(name), device)
+    await check(tiny(name), device)
 
 
 def test_the_repetition_penalty_and_min_tokens_match_transformers(tiny):

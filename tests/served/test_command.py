@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from genloop import Client, GenloopError, InvalidRequestError, SetupError
+from genloop.manifest import Target
 from genloop.server.cache import cached_export
 from genloop.server.installation import Installation
 from tests.support.oracle import Oracle
@@ -39,7 +40,7 @@ def refusal(*arguments, **environment):
 
 @pytest.fixture
 def checkpoint(tiny):
-    cached_export(str(tiny()), "cpu", None)
+    cached_export(str(tiny()), Target("cpu"))
     return tiny()
 
 

@@ -2,20 +2,24 @@
 
 import contextlib
 import json
+import os
 import queue
 import re
 import time
 import urllib.request
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
 from genloop.limits import DEFAULT_MAX_QUEUE, Limits
+from genloop.manifest import Target
 from genloop.server.configs import Settings
 from genloop.server.endpoints import Endpoints
 from genloop.server.installation import Installation
-from genloop.server.launch import launch
+from genloop.server.launch import Served, launch
 from genloop.server.process import run_server
 from genloop.server.repository import export_repository
 
@@ -29,20 +33,33 @@ def serve(checkpoint, device, precision=None, max_queue=DEFAULT_MAX_QUEUE, **lim
     limits = {"max_streams": 16, "max_context": 1024} | limits
     settings = Settings(limits=Limits(**limits), max_queue=max_queue)
     precision = precision or ("fp16" if device == "cuda" else None)
-    with launch(str(checkpoint), settings=settings, device=device, precision=precision) as running:
+    with launch(Served(str(checkpoint), settings, device, precision), installation()) as running:
         yield running[0]
 
 
-def export(checkpoint, folder, device="cpu", name="genloop"):
+def installation():
+    """The server under test, with the backends of pytest's --backend-directory."""
+    more = os.environ.get("GENLOOP_TEST_BACKENDS")
+    return replace(Installation.find(), more_backends=Path(more) if more else None)
+
+
+@contextlib.contextmanager
+def serve_repository(folder):
+    with launch(Served(str(folder)), installation()) as (server, _):
+        yield server
+
+
+def export(checkpoint, folder, device="cpu", name="genloop", backend="python", bundle=False):
     settings = Settings(name=name, limits=Limits(max_streams=16, max_context=1024))
-    export_repository(checkpoint, folder, settings, device, "fp16" if device == "cuda" else None)
+    target = Target(device, "fp16" if device == "cuda" else None, backend)
+    export_repository(checkpoint, folder, settings, target, bundle)
     return folder
 
 
 def serve_stock(repository, *flags):
     """tritonserver with its default settings, on a repository as it stands."""
     log = repository.with_suffix(".log")
-    return run_server(Installation.find(), repository, Endpoints(), log, flags)
+    return run_server(installation(), repository, Endpoints(), log, flags)
 
 
 def edit(path, old, new):
@@ -72,12 +89,12 @@ def plain_stream(server):
         yield client, results
 
 
-def infer(server, outputs=None, parameters=None, **inputs):
+def infer(server, outputs=None, parameters=None, model="genloop", **inputs):
     """Every response to one plain tritonclient request, each a dict of lists or an error's text."""
     requested = outputs and [triton.InferRequestedOutput(name) for name in outputs]
     with plain_stream(server) as (client, results):
         client.async_stream_infer(
-            "genloop", tensors(**inputs), outputs=requested, parameters=parameters
+            model, tensors(**inputs), outputs=requested, parameters=parameters
         )
     return [as_dict(results.get()) for _ in range(results.qsize())]
 

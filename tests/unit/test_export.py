@@ -11,7 +11,7 @@ from safetensors.numpy import load_file, save_file
 from tokenizers.processors import TemplateProcessing
 
 from genloop import SetupError
-from genloop.manifest import GenerationManifest, StepManifest, read_manifest
+from genloop.manifest import GenerationManifest, StepManifest, Target, read_manifest
 from genloop.server import cache, repository
 from genloop.server.configs import Settings
 from genloop.text.tokenizer import Tokenizer
@@ -35,11 +35,15 @@ def with_tensors(checkpoint, folder, change, **config):
 
 
 def test_the_checked_in_repository_is_the_default_export_without_weights(smollm2, tmp_path):
-    repository.export_repository(smollm2, tmp_path, Settings(), "cpu", None)
+    repository.export_repository(smollm2, tmp_path, Settings(), Target("cpu"))
 
     def without_weights(folder):
         left_out = ("model.onnx", "/tokenizer/", "__pycache__")
-        return {k: v for k, v in files(folder).items() if not any(part in k for part in left_out)}
+        return {
+            k: v
+            for k, v in files(folder).items()
+            if k.startswith("genloop") and not any(part in k for part in left_out)
+        }
 
     assert without_weights(ROOT / "model_repository") == without_weights(tmp_path)
     texts = ["", "Hello  world\n", " 12345 🦩語", "<|im_start|>user\nHi<|im_end|>"]
@@ -50,7 +54,7 @@ def test_the_checked_in_repository_is_the_default_export_without_weights(smollm2
 @pytest.mark.parametrize(
     ("name", "config", "message"),
     [
-        ("llama", {"model_type": "gemma"}, "model_type is 'gemma'; genloop supports gpt2, llama"),
+        ("llama", {"model_type": "gemma"}, "model_type is 'gemma'; genloop exports gpt2, llama"),
         ("llama", {"model_type": None}, "model_type is None"),
         ("llama", {"auto_map": {"AutoConfig": "x.Y"}}, "remote code"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -156,7 +160,7 @@ def test_a_cuda_export_needs_no_gpu_and_keeps_bf16(tiny, tmp_path, stored, preci
     def cast(tensors):
         return {name: tensor.astype(stored) for name, tensor in tensors.items()}
 
-    folder = cache.cached_export(str(with_tensors(tiny(), tmp_path / "cast", cast)), "cuda", None)
+    folder = cache.cached_export(str(with_tensors(tiny(), tmp_path / "cast", cast)), Target("cuda"))
     assert read_manifest(folder / "genloop_step/1", StepManifest).precision == precision
 
 
@@ -174,9 +178,9 @@ def test_export_replaces_only_its_own_models_and_only_when_asked(tiny, tmp_path)
     (tmp_path / "genloop/notes.txt").write_text("mine too")
     before = files(tmp_path)
     with pytest.raises(SetupError, match="--overwrite"):
-        repository.check_destination(tmp_path, Settings(), overwrite=False)
+        repository.check_destination(tmp_path, ["genloop"], overwrite=False)
     with pytest.raises(SetupError, match="not a genloop export"):
-        repository.check_destination(tmp_path, Settings(name="other"), overwrite=True)
+        repository.check_destination(tmp_path, ["other"], overwrite=True)
     export(tiny("gpt2"), tmp_path)
     assert files(tmp_path) != before
     assert files(export(tiny(), tmp_path)) == before
@@ -184,11 +188,11 @@ def test_export_replaces_only_its_own_models_and_only_when_asked(tiny, tmp_path)
 
 def test_the_cache_is_reused_until_the_checkpoint_changes(tiny, tmp_path):
     checkpoint, said = altered(tiny(), tmp_path / "checkpoint"), []
-    first = cache.cached_export(str(checkpoint), "cpu", None)
-    assert cache.cached_export(str(checkpoint), "cpu", None, said.append) == first
+    first = cache.cached_export(str(checkpoint), Target("cpu"))
+    assert cache.cached_export(str(checkpoint), Target("cpu"), said.append) == first
     assert said == []
     shutil.copy(tiny("mistral") / "config.json", checkpoint)
-    assert cache.cached_export(str(checkpoint), "cpu", None) != first
+    assert cache.cached_export(str(checkpoint), Target("cpu")) != first
 
 
 def test_an_export_that_was_killed_is_never_taken_for_complete(tiny, tmp_path, monkeypatch):
@@ -196,11 +200,12 @@ def test_an_export_that_was_killed_is_never_taken_for_complete(tiny, tmp_path, m
     program = (
         "import os, sys; sys.modules['torch'] = None\n"
         "from genloop.export import writer; from genloop.server.cache import cached_export\n"
+        "from genloop.manifest import Target\n"
         "writer.write_manifest = lambda *_: os.kill(os.getpid(), 9)\n"
-        "cached_export(sys.argv[1], 'cpu', None)"
+        "cached_export(sys.argv[1], Target('cpu'))"
     )
     assert subprocess.run([sys.executable, "-c", program, tiny()]).returncode == -9
     assert list(tmp_path.rglob("model.onnx"))
-    folder = cache.cached_export(str(tiny()), "cpu", None)
+    folder = cache.cached_export(str(tiny()), Target("cpu"))
     assert read_manifest(folder / "genloop_step/1", StepManifest).layers == 2
     assert [path for path in folder.parent.iterdir() if path.is_dir()] == [folder]

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from genloop import InvalidRequestError
-from genloop.device.host import HostDevice
+from genloop.device.arrays import to_host
 from genloop.limits import Limits
-from genloop.manifest import StepManifest, read_manifest
+from genloop.manifest import StepManifest, Target, read_manifest
 from genloop.runtime.host import StepHost
 from genloop.server.cache import cached_export
 from tests.support.checkpoints import TINY, VOCABULARY
@@ -22,7 +22,7 @@ class Stepper:
 
     def __init__(self, checkpoint, precision, lengths):
         device = "cpu" if precision == "fp32" else "cuda"
-        folder = cached_export(str(checkpoint), device, precision) / "genloop_step" / "1"
+        folder = cached_export(str(checkpoint), Target(device, precision)) / "genloop_step" / "1"
         limits = Limits(max_context=768, max_streams=6)
         self.host = StepHost(folder, read_manifest(folder, StepManifest), limits)
         random = np.random.default_rng(0)
@@ -46,7 +46,7 @@ class Stepper:
             ]
         )
         assert logits.shape == expected.shape
-        for row, expected_row in zip(HostDevice().adopt(logits), expected, strict=True):
+        for row, expected_row in zip(to_host(logits), expected, strict=True):
             assert np.abs(row - expected_row).mean() < self._tolerance * expected_row.std()
 
 

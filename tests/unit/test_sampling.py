@@ -6,6 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from genloop.device.arrays import to_host
 from genloop.device.host import HostDevice
 from genloop.request import Options
 from genloop.sampling import reference
@@ -26,7 +27,7 @@ def runner(device, sampler):
         for draw, token in zip(draws, tokens, strict=True):
             if token != NO_TOKEN:
                 expected[draw.slot, draw.position] = token
-        assert (HostDevice().adopt(table) == expected).all()
+        assert (to_host(table) == expected).all()
         return tokens
 
     return run

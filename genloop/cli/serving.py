@@ -1,26 +1,25 @@
-"""generate, serve and export. Text goes to standard output, and all else to standard error."""
+"""The commands that start a server."""
 
 import contextlib
 import time
-from pathlib import Path
 from typing import Annotated, Any
 
-from rich.console import Console
 from typer import Argument, Option
 
 from genloop.cli import flags
+from genloop.cli.console import console, progress
 from genloop.cli.flags import DeviceChoice, DtypeChoice
 from genloop.client import Client, Stream
-from genloop.errors import UnavailableError
+from genloop.errors import SetupError, UnavailableError
 from genloop.limits import DEFAULT_MAX_QUEUE, Limits
 from genloop.server import repository, source
 from genloop.server.configs import Settings
 from genloop.server.endpoints import LOOPBACK, Endpoints
-from genloop.server.launch import choose_device, launch
+from genloop.server.installation import Installation
+from genloop.server.launch import Served, launch
+from genloop.steps.convention import Overrides
 from genloop.wire.options import parse_options
 from genloop.wire.vllm import DEFAULT_NAME
-
-_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def generate(
@@ -34,6 +33,8 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
     device: flags.Device = DeviceChoice.auto,
     dtype: flags.Dtype = DtypeChoice.auto,
+    tokenizer: flags.Tokenizer = None,
+    override: flags.Override = None,
     tritonserver: flags.Tritonserver = None,
     log_file: flags.LogFile = None,
 ) -> None:
@@ -49,18 +50,16 @@ def generate(
     parse_options(options)  # A mistake is reported now, and not after a download.
     # One stream needs little cache and few CUDA graphs. A repository keeps its own limits.
     limits = Limits(max_streams=None if repository.is_repository(model) else 1)
-    running = launch(
-        model,
-        settings=Settings(limits=limits),
-        endpoints=Endpoints(http=None, metrics=None),
-        device=device.kind,
-        precision=dtype.precision,
-        tritonserver=tritonserver,
-        log=log_file,
-        progress=_progress,
+    overrides = Overrides.parse(override or [])
+    served = Served(
+        model, Settings(limits=limits), device.kind, dtype.precision, tokenizer, overrides
     )
-    with running as (server, names), Client(server.url, model=names[0]) as client:
-        _print_stream(prompt, client.stream(prompt, **options))
+    installation, endpoints = Installation.find(tritonserver), Endpoints(http=None, metrics=None)
+    with launch(served, installation, endpoints, log_file, progress) as (server, names):
+        if not names:
+            raise SetupError(f"{model} has no generation model. Add one with export or attach.")
+        with Client(server.url, model=names[0]) as client:
+            _print_stream(prompt, client.stream(prompt, **options))
 
 
 def serve(
@@ -76,64 +75,30 @@ def serve(
     max_streams: flags.MaxStreams = None,
     cache_memory: flags.CacheMemory = None,
     max_queue: flags.MaxQueue = DEFAULT_MAX_QUEUE,
+    tokenizer: flags.Tokenizer = None,
+    override: flags.Override = None,
     tritonserver: flags.Tritonserver = None,
     log_file: flags.LogFile = None,
 ) -> None:
     """Serve MODEL on Triton until Ctrl-C."""
-    running = launch(
-        model,
-        settings=flags.settings(name, max_context, max_streams, cache_memory, max_queue),
-        endpoints=Endpoints(host=host, grpc=grpc_port, http=http_port, metrics=metrics_port),
-        device=device.kind,
-        precision=dtype.precision,
-        tritonserver=tritonserver,
-        log=log_file,
-        progress=_progress,
-    )
-    with running as (server, names):
+    settings = flags.settings(name, max_context, max_streams, cache_memory, max_queue)
+    overrides = Overrides.parse(override or [])
+    served = Served(model, settings, device.kind, dtype.precision, tokenizer, overrides)
+    endpoints = Endpoints(host=host, grpc=grpc_port, http=http_port, metrics=metrics_port)
+    installation = Installation.find(tritonserver)
+    with launch(served, installation, endpoints, log_file, progress) as (server, names):
         with contextlib.suppress(KeyboardInterrupt):
+            route = f"/v2/models/{names[0]}/generate_stream" if names else ""
             address = server.endpoints.address
-            _console.print(
-                f"Serving {', '.join(names)}\n"
+            console.print(
+                f"Serving {', '.join(names) or model}\n"
                 f"  gRPC     {server.url}\n"
-                f"  HTTP     http://{address('http')}/v2/models/{names[0]}/generate_stream\n"
+                f"  HTTP     http://{address('http')}{route}\n"
                 f"  metrics  http://{address('metrics')}/metrics"
             )
             status = server.process.wait()
             raise UnavailableError(f"Triton exited with status {status}. Its log is {server.log}")
-        _progress("Stopping Triton")
-
-
-def export(
-    model: Annotated[
-        str, Argument(help="A name on the Hugging Face Hub, or a checkpoint's folder.")
-    ],
-    directory: Annotated[Path, Argument(metavar="DIR", help="The model repository to add to.")],
-    name: flags.Name = DEFAULT_NAME,
-    device: flags.Device = DeviceChoice.auto,
-    dtype: flags.Dtype = DtypeChoice.auto,
-    max_context: flags.MaxContext = None,
-    max_streams: flags.MaxStreams = None,
-    cache_memory: flags.CacheMemory = None,
-    max_queue: flags.MaxQueue = DEFAULT_MAX_QUEUE,
-    overwrite: Annotated[
-        bool, Option("--overwrite", help="Replace an earlier export of the same name.")
-    ] = False,
-) -> None:
-    """Write MODEL into a Triton model repository. Exporting for cuda needs no GPU."""
-    settings = flags.settings(name, max_context, max_streams, cache_memory, max_queue)
-    kind = device.kind or choose_device(_progress)
-    repository.check_precision(kind, dtype.precision)
-    repository.check_destination(directory, settings, overwrite)
-    _progress(f"Fetching {model}")
-    checkpoint = source.fetch(model)
-    _progress(f"Exporting for {kind}")
-    repository.export_repository(checkpoint, directory, settings, kind, dtype.precision)
-    _console.print(f"Wrote {name} and {settings.step_name} to {directory}")
-
-
-def _progress(message: str) -> None:
-    _console.print(message, style="dim")
+        progress("Stopping Triton")
 
 
 def _print_stream(prompt: str, stream: Stream) -> None:
@@ -147,4 +112,4 @@ def _print_stream(prompt: str, stream: Stream) -> None:
         if tokens:
             print(flush=True)
     seconds = time.perf_counter() - start
-    _progress(f"{tokens} tokens in {seconds:.2f} s; finish reason: {chunk.finish_reason}")
+    progress(f"{tokens} tokens in {seconds:.2f} s; finish reason: {chunk.finish_reason}")

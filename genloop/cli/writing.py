@@ -1,0 +1,76 @@
+"""The commands that add to a model repository."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from genloop.cli import flags
+from genloop.cli.console import console, progress
+from genloop.cli.flags import BackendChoice, DeviceChoice, DtypeChoice
+from genloop.limits import DEFAULT_MAX_QUEUE
+from genloop.manifest import Target
+from genloop.server import repository, source
+from genloop.server.attach import attach as attach_model
+from genloop.server.launch import choose_device
+from genloop.steps.convention import Overrides
+from genloop.wire.vllm import DEFAULT_NAME
+
+
+def export(
+    model: Annotated[
+        str, Argument(help="A name on the Hugging Face Hub, or a checkpoint's folder.")
+    ],
+    directory: Annotated[Path, Argument(metavar="DIR", help="The model repository to add to.")],
+    name: flags.Name = DEFAULT_NAME,
+    backend: Annotated[
+        BackendChoice,
+        Option(help="The step model's. python is fastest; the others take a standard graph."),
+    ] = BackendChoice.python,
+    device: flags.Device = DeviceChoice.auto,
+    dtype: flags.Dtype = DtypeChoice.auto,
+    max_context: flags.MaxContext = None,
+    max_streams: flags.MaxStreams = None,
+    cache_memory: flags.CacheMemory = None,
+    max_queue: flags.MaxQueue = DEFAULT_MAX_QUEUE,
+    bundle: flags.Bundle = False,
+    overwrite: flags.Overwrite = False,
+) -> None:
+    """Write MODEL into a Triton model repository. Exporting for cuda needs no GPU."""
+    settings = flags.settings(name, max_context, max_streams, cache_memory, max_queue)
+    for_tensorrt = backend is BackendChoice.tensorrt
+    kind = device.kind or ("cuda" if for_tensorrt else choose_device(progress))
+    target = Target(kind, dtype.precision, backend.value)
+    repository.check_destination(directory, [name, settings.step_name], overwrite)
+    progress(f"Fetching {model}")
+    checkpoint = source.fetch(model)
+    progress(f"Exporting for {kind}")
+    repository.export_repository(checkpoint, directory, settings, target, bundle)
+    console.print(f"Wrote {name} and {settings.step_name} to {directory}")
+    if for_tensorrt and (command := repository.finish_tensorrt(directory, settings)):
+        console.print("TensorRT is not installed. Build the plan on the GPU that will serve it:")
+        print(command)
+
+
+def attach(
+    directory: Annotated[Path, Argument(metavar="REPOSITORY", help="A model repository.")],
+    step_model: Annotated[str, Argument(help="The model in it that turns token ids into logits.")],
+    tokenizer: Annotated[str, Option(help=flags.TOKENIZER_HELP)],
+    name: flags.Name = DEFAULT_NAME,
+    override: flags.Override = None,
+    device: Annotated[DeviceChoice, Option(help="auto follows STEP_MODEL.")] = DeviceChoice.auto,
+    max_context: flags.MaxContext = None,
+    max_streams: flags.MaxStreams = None,
+    cache_memory: flags.CacheMemory = None,
+    max_queue: flags.MaxQueue = DEFAULT_MAX_QUEUE,
+    bundle: flags.Bundle = False,
+    overwrite: flags.Overwrite = False,
+) -> None:
+    """Add a generation model beside STEP_MODEL, and change nothing else."""
+    settings = flags.settings(name, max_context, max_streams, cache_memory, max_queue)
+    overrides = Overrides.parse(override or [])
+    repository.check_destination(directory, [name], overwrite and name != step_model)
+    convention = attach_model(
+        directory, step_model, tokenizer, settings, overrides, device.kind, bundle
+    )
+    console.print(f"Wrote {name} to {directory}. It calls {step_model}: {convention}.")

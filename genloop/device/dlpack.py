@@ -1,0 +1,62 @@
+"""Just enough of DLPack's C structures to pass BF16, which neither NumPy nor CuPy 13 can import.
+
+A BF16 tensor travels under the label UINT16, and gets its own label back at the other end.
+"""
+
+import ctypes
+
+GPU_DEVICE_TYPES = (2, 13)  # kDLCUDA and kDLCUDAManaged
+_UINT, _BFLOAT = 1, 4
+
+
+class _Header(ctypes.Structure):
+    """The start of a DLTensor."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("type_code", ctypes.c_uint8),
+    )
+
+
+_get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_set_destructor = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCapsule_SetDestructor", ctypes.pythonapi)
+)
+
+
+class HostCapsule:
+    """A capsule in the form that `numpy.from_dlpack` takes."""
+
+    def __init__(self, capsule: object) -> None:
+        self._capsule = capsule
+
+    def __dlpack__(self, **_: object) -> object:
+        return self._capsule
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return 1, 0
+
+
+def relabel_if_bf16(capsule: object) -> bool:
+    header = _header(capsule)
+    if is_bf16 := bool(header.type_code == _BFLOAT):
+        header.type_code = _UINT
+    return is_bf16
+
+
+def relabel_as_bf16(capsule: object) -> None:
+    _header(capsule).type_code = _BFLOAT
+
+
+def disown(capsule: object) -> None:
+    """Leave the freeing to its consumer, whatever that renames it to."""
+    _set_destructor(capsule, None)
+
+
+def _header(capsule: object) -> _Header:
+    return _Header.from_address(_get_pointer(capsule, b"dltensor"))

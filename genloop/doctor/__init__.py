@@ -1,0 +1,1 @@
+"""Checks of an environment, a repository and a running server."""

@@ -1,0 +1,56 @@
+"""Whether this Python and this machine can serve."""
+
+import platform
+import shutil
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+
+import numpy as np
+
+from genloop.device import environment
+from genloop.device.driver import gpu_count
+from genloop.doctor.finding import Finding, checked
+from genloop.server.installation import Installation
+
+_ENOUGH_SHARED_MEMORY = 512 << 20
+
+
+def check_environment(tritonserver: Path | None) -> Iterator[Finding]:
+    yield Finding("ok", f"Python {platform.python_version()}, NumPy {np.__version__}")
+    # Warnings, since a machine that only exports or only calls needs neither.
+    yield checked(lambda: _server(tritonserver), "error" if tritonserver else "warning")
+    yield (runtime := checked(_runtime, "warning"))
+    if runtime.level == "ok" and not environment.has_in_place_attention():
+        yield Finding("warning", "Before ONNX Runtime 1.32 only the slower standard graph runs.")
+    installed = metadata.packages_distributions()
+    for module in ("onnxruntime", "cupy"):
+        if len(names := sorted(set(installed.get(module, ())))) > 1:
+            yield Finding("warning", f"{' and '.join(names)} overwrite each other. Keep only one.")
+    if gpu_count():
+        yield checked(_gpu, "warning")
+    else:
+        yield Finding("ok", "No GPU is visible, so models run on the CPU.")
+    if (free := shutil.disk_usage("/dev/shm").free) < _ENOUGH_SHARED_MEMORY:
+        yield Finding(
+            "warning",
+            f"/dev/shm has {free >> 20} MiB free, and every host tensor of a Python model passes "
+            "through it. In Docker, raise --shm-size.",
+        )
+
+
+def _server(given: Path | None) -> str:
+    installation = Installation.find(given)
+    native = installation.has_backend("onnxruntime")
+    onnx = "its own backend" if native else "genloop's host under `genloop serve`"
+    return f"Triton is {installation.binary}; ONNX models run on {onnx}."
+
+
+def _runtime() -> str:
+    environment.check_runtime("cpu")
+    return f"ONNX Runtime {environment.runtime_version()}"
+
+
+def _gpu() -> str:
+    environment.check_runtime("cuda")
+    return f"GPUs: {gpu_count()}, with CuPy and ONNX Runtime's CUDA provider."

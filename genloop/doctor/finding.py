@@ -1,0 +1,18 @@
+"""One line of a diagnosis."""
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from genloop.errors import SetupError
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "error"]
+    text: str
+
+
+def checked(check: Callable[[], str], failure: Literal["warning", "error"] = "error") -> Finding:
+    try:
+        return Finding("ok", check())
+    except SetupError as error:
+        return Finding(failure, str(error))

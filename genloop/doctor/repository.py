@@ -1,0 +1,64 @@
+"""Whether a repository's generation models would load, and run without needless copies."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from genloop.doctor.finding import Finding, checked
+from genloop.doctor.placement import cures
+from genloop.errors import SetupError
+from genloop.export.tensorrt import PLAN_FILE
+from genloop.limits import Limits
+from genloop.manifest import (
+    GRAPH_FILE,
+    WEIGHTS_FILE,
+    GenerationManifest,
+    StepManifest,
+    read_manifest,
+    require_file,
+)
+from genloop.server.repository import VERSION, generation_models
+from genloop.steps.convention import Overrides, capacity_for, detect
+from genloop.text.tokenizer import Tokenizer
+from genloop.wire.config import as_configured, parameters_of, read_config
+
+
+def check_repository(folder: Path) -> Iterator[Finding]:
+    if not (models := generation_models(folder)):
+        yield Finding("error", f"{folder} has no generation model. Add one with export or attach.")
+    for name, step_name in models.items():
+        yield from _check_pair(folder / name, folder / step_name)
+
+
+def _check_pair(model: Path, step: Path) -> Iterator[Finding]:
+    config, step_config = read_config(model), read_config(step)
+    yield checked(
+        lambda: f"{model.name} calls {step.name}: {_describe(model, config, step, step_config)}."
+    )
+    for cure in cures(model.name, config, step.name, step_config):
+        yield Finding("warning", cure)
+
+
+def _describe(model: Path, config: Any, step: Path, step_config: Any) -> str:
+    tokenizer = Tokenizer.load(model / VERSION)
+    if not step.is_dir():
+        raise SetupError(f"{model.name} calls {step.name}, which is not in this repository.")
+    if callee := read_manifest(model / VERSION, GenerationManifest).callee:
+        plan = step_config.default_model_filename or PLAN_FILE
+        if "tensorrt" in step_config.platform + step_config.backend and not any(
+            step.glob(f"*/{plan}")
+        ):
+            raise SetupError(
+                f"{step.name} has no {plan}. Build it with the command that export gave."
+            )
+        callee, parameters = as_configured(callee, step_config), parameters_of(config)
+        convention = detect(
+            step.name, callee, Overrides.from_parameters(parameters), tokenizer.size
+        )
+        capacity = capacity_for(convention, callee, Limits.from_parameters(parameters))
+        return f"{convention}, {capacity.max_streams} streams of {capacity.max_context} tokens"
+    manifest = read_manifest(step / VERSION, StepManifest)
+    for file in (GRAPH_FILE, WEIGHTS_FILE):
+        require_file(step / VERSION, file)
+    Limits.from_parameters(parameters_of(step_config)).check_context(manifest.context)
+    return f"the cache stays inside it, in {manifest.precision} on {manifest.device}"

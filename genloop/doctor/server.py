@@ -1,0 +1,84 @@
+"""Where a running server's tensors really are, from one short generation."""
+
+import queue
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import numpy as np
+import tritonclient.grpc as triton
+
+from genloop.client import Client
+from genloop.doctor.finding import Finding
+from genloop.doctor.placement import cures, takes_host_inputs
+from genloop.errors import UnavailableError
+from genloop.wire.config import kinds_of
+from genloop.wire.report import Report, Traffic
+
+_CHOSEN_ID_BYTES = 4
+
+
+def check_server(url: str, name: str) -> Iterator[Finding]:
+    """Describes the server's latest step, which is the probe's own if it is otherwise idle."""
+    with Client(url, model=name) as client:
+        client.generate([1, 2, 3], max_tokens=3, ignore_eos=True)
+    try:
+        with triton.InferenceServerClient(url) as client:
+            report = _report(client, name)
+            config, step_config = (
+                client.get_model_config(n).config for n in (name, report.step_model)
+            )
+    except triton.InferenceServerException as error:
+        raise UnavailableError(f"{name} could not be described: {error}") from error
+
+    yield Finding("ok", f"{name} generates, with its loop on the {_place(report.loop_on_gpu)}.")
+    step_on_gpu = "KIND_GPU" in kinds_of(step_config)
+    to_host = _CHOSEN_ID_BYTES if report.loop_on_gpu else 0
+    for label, tensors in _grouped(report.last_call).items():
+        first, size = tensors[0], sum(tensor.size for tensor in tensors)
+        if first.is_input:
+            sent, arrived = first.on_gpu, first.on_gpu and not takes_host_inputs(step_config)
+        else:
+            sent, arrived = step_on_gpu or first.on_gpu, first.on_gpu
+        to_host += size * (sent and not arrived)
+        towards = f"{'to' if first.is_input else 'from'} {report.step_model}"
+        route = _place(sent) if sent == arrived else "GPU, copied to the host"
+        yield Finding(
+            "ok" if sent == arrived else "warning", f"{label} {towards}: {size:,} bytes, {route}"
+        )
+    yield Finding("ok", f"{to_host:,} bytes a token cross from the GPU to the host.")
+
+    advice = list(cures(name, config, report.step_model, step_config))
+    if not advice and report.loop_on_gpu and to_host > _CHOSEN_ID_BYTES:
+        advice = [
+            f"{report.step_model} is on a GPU yet answers in host memory. A Python model must "
+            "return device tensors; otherwise raise --cuda-memory-pool-byte-size."
+        ]
+    yield from (Finding("warning", cure) for cure in advice)
+
+
+def _report(client: Any, name: str) -> Report:
+    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    client.start_stream(lambda result, error: answers.put(error or result))
+    describe = triton.InferInput("describe", [1], "BOOL").set_data_from_numpy(np.array([True]))
+    client.async_stream_infer(name, [describe])
+    client.stop_stream()
+    if isinstance(answer := answers.get(), Exception):
+        raise answer
+    return msgspec.json.decode(answer.as_numpy("text_output")[0], type=Report)
+
+
+def _grouped(call: list[Traffic]) -> dict[str, list[Traffic]]:
+    """A cache's many tensors make one line, if they are in one place."""
+    groups: dict[tuple[str, bool], list[Traffic]] = {}
+    for tensor in call:
+        groups.setdefault((re.split(r"[._]\d", tensor.name)[0], tensor.on_gpu), []).append(tensor)
+    return {
+        group[0].name + (f" and {len(group) - 1} more" if len(group) > 1 else ""): group
+        for group in groups.values()
+    }
+
+
+def _place(on_gpu: bool) -> str:
+    return "GPU" if on_gpu else "host"

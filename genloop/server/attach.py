@@ -1,0 +1,80 @@
+"""Generation models for step models that genloop did not export."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from genloop.device.driver import gpu_count
+from genloop.errors import SetupError
+from genloop.manifest import Callee, DeviceKind, write_manifest
+from genloop.server import configs, hosting, source
+from genloop.server.bundle import bundle_packages
+from genloop.server.configs import Settings
+from genloop.server.repository import VERSION, staging, write_source
+from genloop.steps.convention import Convention, Overrides, capacity_for, detect
+from genloop.text.tokenizer import Tokenizer
+from genloop.wire.config import CONFIG_FILE, as_configured, kinds_of, read_config
+
+
+def attach(
+    folder: Path,
+    step_name: str,
+    tokenizer: str,
+    settings: Settings,
+    overrides: Mapping[str, str],
+    device: DeviceKind | None = None,
+    bundle: bool = False,
+) -> Convention:
+    """Add a generation model to the repository `folder`, after the checks it makes at load."""
+    with source.needs_export_extra():
+        from genloop.export.header import read_header
+        from genloop.export.tokenizer import model_hints, save_tokenizer
+
+    step = folder / step_name
+    if not step.is_dir():
+        found = ", ".join(sorted(path.name for path in folder.glob("*/") if path.is_dir()))
+        raise SetupError(f"{folder} has no model {step_name!r}. It has: {found or 'none'}.")
+    config = read_config(step)
+    if config.model_transaction_policy.decoupled:
+        raise SetupError(f"{step_name} is decoupled, and a step model must answer each call once.")
+    graphs = list(hosting.onnx_files(step, config).values())[-1:]
+    callee = as_configured(
+        read_header(*graphs) if graphs else Callee(inputs={}, outputs={}), config
+    )
+    if not callee.inputs:
+        raise SetupError(f"{step / CONFIG_FILE} must list the model's inputs and outputs.")
+    files = source.fetch(tokenizer, weights=False)
+    callee = replace(callee, **model_hints(*(graph.parent for graph in graphs), files))
+    if not device:
+        kinds = kinds_of(config)
+        device = (
+            "cuda" if "KIND_GPU" in kinds or ("KIND_CPU" not in kinds and gpu_count()) else "cpu"
+        )
+    gpu = next((index for group in config.instance_group for index in group.gpus), 0)
+
+    with staging(folder) as staged:
+        version = staged / settings.name / VERSION
+        write_source(version, configs.GENERATION_SOURCE)
+        write_manifest(version, replace(save_tokenizer(files, version), callee=callee))
+        size = Tokenizer.load(version).size
+        convention = detect(step_name, callee, Overrides.from_parameters(overrides), size)
+        capacity_for(convention, callee, settings.limits)
+        parameters = settings.limits.to_parameters() | dict(overrides)
+        text = configs.generation_config(settings, step_name, device, parameters, gpu)
+        (version.parent / CONFIG_FILE).write_text(text)
+        if bundle:
+            bundle_packages(version, device, reads_configs=True)
+    return convention
+
+
+def link_onnx_file(graph: Path, folder: Path, name: str, device: DeviceKind) -> None:
+    """Make `graph` the onnxruntime model `name` of the repository `folder`."""
+    with source.needs_export_extra():
+        from genloop.export.header import read_header
+
+    config = configs.native_config(name, read_header(graph), device, "onnxruntime", graph.name)
+    (folder / name).mkdir(parents=True)
+    # Its whole folder, because the weights may be in files beside it.
+    (folder / name / VERSION).symlink_to(graph.absolute().parent)
+    (folder / name / CONFIG_FILE).write_text(config, "utf-8")

@@ -1,0 +1,143 @@
+"""Responses to one request of a decoupled model."""
+
+import asyncio
+import functools
+import threading
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from typing import Any, Self
+
+import triton_python_backend_utils as pb_utils
+
+from genloop.device.arrays import is_on_gpu, working_on
+from genloop.device.base import Array
+from genloop.errors import GenloopError, InvalidRequestError, OverloadedError, UnavailableError, tag
+from genloop.triton.tensors import as_arrays, to_tensor
+
+_POLL_SECONDS = 0.05
+_CODES = {
+    InvalidRequestError: "INVALID_ARG",
+    OverloadedError: "UNAVAILABLE",
+    UnavailableError: "UNAVAILABLE",
+    asyncio.CancelledError: "CANCELLED",
+}
+
+
+class ResponseStream:
+    """A request's inputs, and the way to answer it. It ends exactly once: by `end`, by `fail`, on
+    leaving its `with` block, or when it is dropped. Any thread may use it.
+
+    Make it in `execute`, since the server may free the request's device inputs after that.
+    """
+
+    def __init__(self, request: Any) -> None:
+        # Two threads in one sender crash the server, as does a question to one that has ended.
+        self._lock = threading.RLock()
+        self._sender = request.get_response_sender()
+        self._requested = frozenset(request.requested_output_names())
+        self.inputs = {name: _kept(array) for name, array in as_arrays(request.inputs()).items()}
+        # Last: if reading the inputs raises, Triton ends the request and `__del__` must not.
+        self._ended = self._cancelled = False
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the client has gone. Each call is a round trip to the server."""
+        with self._lock:
+            self._cancelled = self._cancelled or (not self._ended and self._sender.is_cancelled())
+            return self._cancelled
+
+    def send(self, outputs: Mapping[str, object] | None = None, /, **named: object) -> None:
+        """Send one response. On return its arrays have been copied, and may be changed."""
+        response = self._response(outputs, named)
+        with self._lock:
+            if self._ended:
+                raise RuntimeError("This stream has ended.")
+            # With a device array this is the deferred send: the server allocates the buffer, this
+            # thread fills it, and only then does the response leave.
+            self._sender.send(response)
+
+    def end(self, outputs: Mapping[str, object] | None = None, /, **named: object) -> None:
+        """Send the last response. Give it data if you can: most clients wait for some."""
+        if self._ended and (outputs or named):
+            raise RuntimeError("This stream has ended.")
+        self._finish(self._response(outputs, named))
+
+    def fail(self, error: BaseException) -> None:
+        """End with an error, unless the stream has ended already."""
+        self._finish(error_response(error))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        """An exception goes to the client and no further, where it would harm other requests."""
+        if error is None:
+            self.end()
+            return False
+        if isinstance(error, Exception) and (self._ended or not isinstance(error, GenloopError)):
+            trace = "".join(traceback.format_exception(error))
+            pb_utils.Logger.log_error(trace.encode("ascii", "backslashreplace").decode())
+        self.fail(error)
+        return isinstance(error, Exception)
+
+    def __del__(self) -> None:
+        if not getattr(self, "_ended", True):
+            self.fail(RuntimeError("the model dropped this request without ending it"))
+
+    def _response(self, outputs: Mapping[str, object] | None, named: Mapping[str, object]) -> Any:
+        # Building an output that was not requested can kill the stub.
+        wanted = (
+            item for item in {**(outputs or {}), **named}.items() if item[0] in self._requested
+        )
+        return pb_utils.InferenceResponse([to_tensor(name, value) for name, value in wanted])
+
+    def _finish(self, response: Any) -> None:
+        # Always with a response: the flag by itself, right after data, can crash the server.
+        with self._lock:
+            if not self._ended:
+                self._ended = True
+                self._sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+
+
+Handler = Callable[[Any, ResponseStream], Awaitable[Mapping[str, object] | None]]
+
+
+def decoupled(handler: Handler) -> Callable[[Any, list[Any]], Coroutine[Any, Any, None]]:
+    """Makes a decoupled model's `execute` from `async def execute(self, stream)`.
+
+    The handler runs once a request, with any number in flight. What it returns is the last
+    response, an exception goes to its client, and it is cancelled when its client goes.
+    """
+
+    @functools.wraps(handler)
+    def execute(model: Any, requests: list[Any]) -> Coroutine[Any, Any, None]:
+        # Not an `async def`, whose body Triton would start only after releasing the requests.
+        return answer_all(model, [ResponseStream(request) for request in requests])
+
+    async def answer_all(model: Any, streams: list[ResponseStream]) -> None:
+        await asyncio.gather(*(answer(model, s) for s in streams), return_exceptions=True)
+
+    async def answer(model: Any, stream: ResponseStream) -> None:
+        with stream:
+            task = asyncio.ensure_future(handler(model, stream))
+            while not (await asyncio.wait([task], timeout=_POLL_SECONDS))[0]:
+                if stream.cancelled:
+                    task.cancel()
+                    break
+            stream.end(await task)
+
+    return execute
+
+
+def error_response(error: BaseException) -> Any:
+    code = getattr(pb_utils.TritonError, _CODES.get(type(error), "INTERNAL"))
+    text = tag(error) if isinstance(error, GenloopError) else f"{type(error).__name__}: {error}"
+    message = text.encode(errors="backslashreplace").decode()
+    return pb_utils.InferenceResponse([], error=pb_utils.TritonError(message, code))
+
+
+def _kept(array: Array) -> Array:
+    if not is_on_gpu(array):
+        return array
+    with working_on(array):
+        return array.copy()

@@ -1,0 +1,43 @@
+"""The check that every calling convention must pass."""
+
+import asyncio
+
+from genloop import AsyncClient
+from tests.support.oracle import Oracle
+
+TEXT = (
+    "Once upon a time, in a harbour town at the edge of the northern sea, there lived a clockmaker "
+    "whose clocks all ran a little slow. Nobody minded, because the ferries were late as well. "
+)
+SAMPLED = [
+    {"temperature": 0.9, "top_p": 0.9, "seed": 1},
+    {"temperature": 1.2, "top_k": 40, "presence_penalty": 0.5},
+    {"min_p": 0.1, "repetition_penalty": 1.2, "stop": "."},
+    {"min_tokens": 5},
+]
+# In characters: from one word to a prompt that takes several steps.
+SIZES = [4, 16, 40, 75, 100, 130, 160, 190, 260, 330, 600, 900]
+
+
+async def streamed(client, delay, prompt, **options):
+    await asyncio.sleep(delay)
+    chunks = [chunk async for chunk in client.stream(prompt, **options)]
+    return [i for chunk in chunks for i in chunk.token_ids], "".join(c.text for c in chunks)
+
+
+async def check_alone_and_among_16(server, checkpoint, device, shrink=1):
+    """Greedy streams that start and end at different times, beside sampled ones."""
+    oracle = Oracle(checkpoint)
+    cases = [((TEXT * 5)[: size // shrink + 1], (24 - i) // shrink) for i, size in enumerate(SIZES)]
+    async with AsyncClient(server.url) as client:
+        alone = [await streamed(client, 0, p, temperature=0, max_tokens=n) for p, n in cases[:3]]
+        mixed = await asyncio.gather(
+            *(
+                streamed(client, i % 3 * 0.02, prompt, temperature=0, max_tokens=count)
+                for i, (prompt, count) in enumerate(cases)
+            ),
+            *(streamed(client, 0, TEXT[:50], max_tokens=30 // shrink, **o) for o in SAMPLED),
+        )
+    for (prompt, count), (tokens, text) in zip(cases[:3] + cases, alone + mixed[:12], strict=True):
+        oracle.check_greedy(device, oracle.tokenizer.encode(prompt), tokens, count)
+        assert text == oracle.tokenizer.decode(tokens, skip_special_tokens=True)
