@@ -1,0 +1,1 @@
+../../cascade_small/1/model.py
