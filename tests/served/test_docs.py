@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import genloop
+from genloop.steps.convention import Overrides
 from genloop.wire import options, vllm
 
 ROOT = Path(__file__).parents[2]
@@ -26,6 +27,15 @@ def test_every_tensor_is_listed_with_its_type(heading, tensors):
 def test_every_option_and_public_name_is_listed():
     assert list(table("Option")) == list(options.TYPES)
     assert [name for name in genloop.__all__ if f"`{name}`" not in REFERENCE] == []
+
+
+def test_every_name_of_the_toolkit_and_every_override_is_listed():
+    source = (ROOT / "genloop/triton/__init__.py").read_text()
+    toolkit, own = ((ROOT / "docs" / page).read_text() for page in ("toolkit.md", "own-models.md"))
+    names = re.findall(r'^    "(\w+)",$', source, re.M)
+    assert names
+    assert [name for name in names if not re.search(rf"`@?{name}\b", toolkit)] == []
+    assert [name for name in Overrides.names() if f"`{name}`" not in own] == []
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
