@@ -40,6 +40,12 @@ class SetupError(GenloopError):
     kind = "bad_setup"
 
 
+class CacheLostError(GenloopError):
+    """A step model was asked to continue a text that it does not hold, as after a reload."""
+
+    kind = "cache_lost"
+
+
 class ModelError(GenloopError):
     """A call to another model in the server failed."""
 

@@ -62,6 +62,12 @@ def parse_count(name: str, text: str) -> int:
     return int(text)
 
 
+def parse_switch(name: str, text: str) -> bool:
+    if text.strip().lower() not in ("true", "false"):
+        raise SetupError(f"{name} must be true or false, not {text!r}")
+    return text.strip().lower() == "true"
+
+
 def parse_size(name: str, text: str) -> int:
     """Bytes, from text such as 4096, 500MB or 1.5GiB."""
     if found := _SIZE.fullmatch(text.strip()):

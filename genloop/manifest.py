@@ -15,6 +15,7 @@ TOKENIZER_FILE = "tokenizer/tokenizer.json"
 
 DeviceKind = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "fp16", "bf16"]
+Quantization = Literal["int8", "int4"]
 Backend = Literal["python", "onnxruntime", "tensorrt"]
 RecordedTensors = dict[str, tuple[str, tuple[int, ...]]]
 """Each tensor's Triton type and dimensions, batch included, with -1 where a size varies."""
@@ -26,15 +27,18 @@ class Target(msgspec.Struct, frozen=True):
     device: DeviceKind
     precision: Precision | None = None
     backend: Backend = "python"
+    quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
+        if self.quantization and self.standard:
+            raise SetupError(
+                "--quantize needs genloop's own graph: --backend python, and ONNX Runtime 1.32."
+            )
         if self.backend == "tensorrt" and self.device == "cpu":
             raise SetupError("TensorRT has no CPU path. Use --device cuda.")
-        allowed = ("fp16", "fp32") if self.standard else ("fp16", "bf16")
-        if self.precision not in (
-            None,
-            *(precisions := ("fp32",) if self.device == "cpu" else allowed),
-        ):
+        on_gpu = ("fp16", "fp32") if self.standard else ("fp16", "bf16")
+        precisions = ("fp32",) if self.device == "cpu" else on_gpu
+        if self.precision not in (None, *precisions):
             graph = "the standard graph" if self.standard else "genloop's own graph"
             raise SetupError(
                 f"For {graph} on {self.device}, --dtype can be {' or '.join(precisions)}, "
@@ -72,6 +76,8 @@ class StepManifest(Manifest, frozen=True, kw_only=True):
     device: DeviceKind
     precision: Precision
     backend: Backend = "python"
+    quantization: Quantization | None = None
+    parameters: int
     layers: int
     kv_heads: int
     head_size: int

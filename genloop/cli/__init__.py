@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from genloop.cli import doctor, serving, writing
+from genloop.cli import bench, doctor, serving, writing
 from genloop.errors import GenloopError
 
 app = typer.Typer(
@@ -14,7 +14,14 @@ app = typer.Typer(
     no_args_is_help=True,
     pretty_exceptions_enable=False,
 )
-for command in (serving.generate, serving.serve, writing.export, writing.attach, doctor.doctor):
+for command in (
+    serving.generate,
+    serving.serve,
+    writing.export,
+    writing.attach,
+    bench.bench,
+    doctor.doctor,
+):
     app.command()(command)
 
 

@@ -1,13 +1,15 @@
 """The flags that several commands share."""
 
 import enum
+import os
 from pathlib import Path
 from typing import Annotated, cast
 
 from typer import Option
 
+from genloop.errors import SetupError
 from genloop.limits import Limits, parse_size
-from genloop.manifest import DeviceKind, Precision
+from genloop.manifest import DeviceKind, Precision, Quantization
 from genloop.server.configs import Settings
 from genloop.steps.convention import Overrides
 
@@ -33,6 +35,16 @@ class DtypeChoice(enum.StrEnum):
         return None if self is DtypeChoice.auto else cast(Precision, self.value)
 
 
+class QuantizeChoice(enum.StrEnum):
+    none = "none"
+    int8 = "int8"
+    int4 = "int4"
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return None if self is QuantizeChoice.none else cast(Quantization, self.value)
+
+
 class BackendChoice(enum.StrEnum):
     python = "python"
     onnxruntime = "onnxruntime"
@@ -50,6 +62,16 @@ Device = Annotated[
 Dtype = Annotated[
     DtypeChoice,
     Option(help="auto is fp32 on the CPU. On a GPU it is bf16 for bf16 weights, otherwise fp16."),
+]
+Quantize = Annotated[
+    QuantizeChoice, Option(help="Smaller weights, faster at small batches. It changes some tokens.")
+]
+InProcess = Annotated[
+    bool, Option("--in-process", help="Run the network in the loop's process, with no BLS call.")
+]
+PrefixCache = Annotated[bool, Option(help="Reuse what was computed for a prompt's start.")]
+Profile = Annotated[
+    bool, Option("--profile", help="Time each phase of a step, for `genloop bench` to show.")
 ]
 MaxContext = Annotated[
     int | None, Option(min=2, help="The most tokens in a prompt and its output together.")
@@ -85,6 +107,14 @@ def settings(
     max_streams: int | None,
     cache_memory: str | None,
     max_queue: int,
+    **switches: bool,
 ) -> Settings:
     memory = None if cache_memory is None else parse_size("--cache-memory", cache_memory)
-    return Settings(name=name, limits=Limits(max_context, max_streams, memory), max_queue=max_queue)
+    limits = Limits(max_context, max_streams, memory)
+    return Settings(name=name, limits=limits, max_queue=max_queue, **switches)
+
+
+def check_writable(path: Path) -> None:
+    """Before the work whose results it is to hold."""
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise SetupError(f"{path} cannot be written. Give a file in a folder that exists.")

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from genloop.cli import flags
 from genloop.cli.console import console, progress
-from genloop.cli.flags import DeviceChoice, DtypeChoice
+from genloop.cli.flags import DeviceChoice, DtypeChoice, QuantizeChoice
 from genloop.client import Client, Stream
 from genloop.errors import SetupError, UnavailableError
 from genloop.limits import DEFAULT_MAX_QUEUE, Limits
@@ -33,6 +33,8 @@ def generate(
     stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
     device: flags.Device = DeviceChoice.auto,
     dtype: flags.Dtype = DtypeChoice.auto,
+    quantize: flags.Quantize = QuantizeChoice.none,
+    in_process: flags.InProcess = False,
     tokenizer: flags.Tokenizer = None,
     override: flags.Override = None,
     tritonserver: flags.Tritonserver = None,
@@ -51,8 +53,9 @@ def generate(
     # One stream needs little cache and few CUDA graphs. A repository keeps its own limits.
     limits = Limits(max_streams=None if repository.is_repository(model) else 1)
     overrides = Overrides.parse(override or [])
+    settings = Settings(limits=limits, in_process=in_process)
     served = Served(
-        model, Settings(limits=limits), device.kind, dtype.precision, tokenizer, overrides
+        model, settings, device.kind, dtype.precision, tokenizer, overrides, quantize.quantization
     )
     installation, endpoints = Installation.find(tritonserver), Endpoints(http=None, metrics=None)
     with launch(served, installation, endpoints, log_file, progress) as (server, names):
@@ -71,19 +74,26 @@ def serve(
     metrics_port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 8002,
     device: flags.Device = DeviceChoice.auto,
     dtype: flags.Dtype = DtypeChoice.auto,
+    quantize: flags.Quantize = QuantizeChoice.none,
+    in_process: flags.InProcess = False,
     max_context: flags.MaxContext = None,
     max_streams: flags.MaxStreams = None,
     cache_memory: flags.CacheMemory = None,
     max_queue: flags.MaxQueue = DEFAULT_MAX_QUEUE,
+    prefix_cache: flags.PrefixCache = True,
+    profile: flags.Profile = False,
     tokenizer: flags.Tokenizer = None,
     override: flags.Override = None,
     tritonserver: flags.Tritonserver = None,
     log_file: flags.LogFile = None,
 ) -> None:
     """Serve MODEL on Triton until Ctrl-C."""
-    settings = flags.settings(name, max_context, max_streams, cache_memory, max_queue)
+    switches = {"in_process": in_process, "prefix_cache": prefix_cache, "profile": profile}
+    settings = flags.settings(name, max_context, max_streams, cache_memory, max_queue, **switches)
     overrides = Overrides.parse(override or [])
-    served = Served(model, settings, device.kind, dtype.precision, tokenizer, overrides)
+    served = Served(
+        model, settings, device.kind, dtype.precision, tokenizer, overrides, quantize.quantization
+    )
     endpoints = Endpoints(host=host, grpc=grpc_port, http=http_port, metrics=metrics_port)
     installation = Installation.find(tritonserver)
     with launch(served, installation, endpoints, log_file, progress) as (server, names):

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from genloop.cli import flags
 from genloop.cli.console import console, progress
-from genloop.cli.flags import BackendChoice, DeviceChoice, DtypeChoice
+from genloop.cli.flags import BackendChoice, DeviceChoice, DtypeChoice, QuantizeChoice
 from genloop.limits import DEFAULT_MAX_QUEUE
 from genloop.manifest import Target
 from genloop.server import repository, source
@@ -29,24 +29,29 @@ def export(
     ] = BackendChoice.python,
     device: flags.Device = DeviceChoice.auto,
     dtype: flags.Dtype = DtypeChoice.auto,
+    quantize: flags.Quantize = QuantizeChoice.none,
+    in_process: flags.InProcess = False,
     max_context: flags.MaxContext = None,
     max_streams: flags.MaxStreams = None,
     cache_memory: flags.CacheMemory = None,
     max_queue: flags.MaxQueue = DEFAULT_MAX_QUEUE,
+    prefix_cache: flags.PrefixCache = True,
     bundle: flags.Bundle = False,
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Write MODEL into a Triton model repository. Exporting for cuda needs no GPU."""
-    settings = flags.settings(name, max_context, max_streams, cache_memory, max_queue)
+    switches = {"in_process": in_process, "prefix_cache": prefix_cache}
+    settings = flags.settings(name, max_context, max_streams, cache_memory, max_queue, **switches)
     for_tensorrt = backend is BackendChoice.tensorrt
     kind = device.kind or ("cuda" if for_tensorrt else choose_device(progress))
-    target = Target(kind, dtype.precision, backend.value)
-    repository.check_destination(directory, [name, settings.step_name], overwrite)
+    target = Target(kind, dtype.precision, backend.value, quantize.quantization)
+    names = [name] if in_process else [name, settings.step_name]
+    repository.check_destination(directory, names, overwrite)
     progress(f"Fetching {model}")
     checkpoint = source.fetch(model)
     progress(f"Exporting for {kind}")
     repository.export_repository(checkpoint, directory, settings, target, bundle)
-    console.print(f"Wrote {name} and {settings.step_name} to {directory}")
+    console.print(f"Wrote {' and '.join(names)} to {directory}")
     if for_tensorrt and (command := repository.finish_tensorrt(directory, settings)):
         console.print("TensorRT is not installed. Build the plan on the GPU that will serve it:")
         print(command)

@@ -14,14 +14,13 @@ from typing import Any, TypedDict
 
 import grpc
 import numpy as np
-from tritonclient.grpc import InferResult, service_pb2
-from tritonclient.utils import np_to_triton_dtype, serialize_byte_tensor
+from tritonclient.grpc import InferResult
 
+from genloop.client.protobuf import infer_request
 from genloop.client.results import Chunk, Completion
 from genloop.errors import GenloopError, InvalidRequestError, UnavailableError, untag
 from genloop.request import FinishReason
 from genloop.wire import vllm
-from genloop.wire.tensor import NUMPY_TYPES
 
 DEFAULT_URL = "127.0.0.1:8001"
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
@@ -114,17 +113,8 @@ class Exchange:
             self._deliver(self._last)
 
     def _request(self, request_id: str, inputs: Mapping[str, list[Any]]) -> Any:
-        request = service_pb2.ModelInferRequest(model_name=self._model, id=request_id)
-        for name, values in inputs.items():
-            array = np.array(values, NUMPY_TYPES[vllm.INPUTS[name].dtype])
-            request.inputs.add(
-                name=name, datatype=np_to_triton_dtype(array.dtype), shape=[len(values)]
-            )
-            is_text = array.dtype == np.object_
-            data = serialize_byte_tensor(array).item() if is_text else array.tobytes()
-            request.raw_input_contents.append(data)
-        for name in _OUTPUTS:
-            request.outputs.add(name=name)
+        request = infer_request(self._model, vllm.INPUTS, inputs, _OUTPUTS)
+        request.id = request_id
         return request
 
 

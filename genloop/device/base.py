@@ -18,6 +18,9 @@ class Device(Protocol):
     def activate(self) -> None:
         """Direct the calling thread's array work to this device."""
 
+    def synchronize(self) -> None:
+        """Wait for all that has been queued."""
+
     def zeros(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Array: ...
 
     def adopt(self, array: Array) -> Array:
@@ -27,4 +30,4 @@ class Device(Protocol):
         """Queue a copy of host data into the contiguous `target`."""
 
     def take(self, source: Array, indices: Ints) -> Array:
-        """The elements of the INT32 `source` at these flat indices, complete on return."""
+        """Queue a gather of the INT32 `source` at these flat indices."""

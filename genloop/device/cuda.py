@@ -3,7 +3,6 @@
 from typing import Any
 
 import cupy
-import cupyx
 import numpy as np
 from numpy.typing import NDArray
 
@@ -31,7 +30,7 @@ class CudaDevice:
         # Triton copies tensors on the default stream, which a blocking stream would wait for.
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.activate()
-        self._staging = cupyx.empty_pinned(_STAGING_BYTES, np.uint8)
+        self._staging = self.pinned(_STAGING_BYTES)
         self._staged = 0
         self._take = self.compile(_TAKE, "take")
 
@@ -81,17 +80,17 @@ class CudaDevice:
         """Queue a copy of one contiguous device array to the start of another."""
         target.data.copy_from_device_async(source.data, source.nbytes, self.stream)
 
-    def download(self, array: Array) -> NDArray[Any]:
-        """The array's values, once all queued work is done."""
-        values: NDArray[Any] = array.get(self.stream)
-        self._staged = 0
-        return values
+    def pinned(self, size: int) -> NDArray[np.uint8]:
+        """Host memory that a kernel can read and write at the same address, with no copy."""
+        return np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+
+    def event(self) -> Any:
+        return cupy.cuda.Event(disable_timing=True)
 
     def take(self, source: Array, indices: Ints) -> Array:
         taken = cupy.empty(indices.size, np.int32)
         arguments = (source, self.adopt(indices), np.int32(indices.size), taken)
         self._take((-(-indices.size // _TAKE_THREADS),), (_TAKE_THREADS,), arguments)
-        self.synchronize()
         return taken
 
     def synchronize(self) -> None:

@@ -15,6 +15,9 @@ class HostDevice:
     def activate(self) -> None:
         """Every thread can use NumPy as it is."""
 
+    def synchronize(self) -> None:
+        """NumPy queues nothing."""
+
     def zeros(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
         return np.zeros(shape, dtype)
 

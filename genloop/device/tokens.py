@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from genloop.device.base import Array, Device
+from genloop.device.base import Array, Device, Ints
 
 Run = tuple[int, int, int]
 """A slot, a start and a count."""
@@ -20,9 +20,9 @@ class TokenTable:
         self.ids = device.zeros((slots, context), np.int32)
         self._offered: tuple[list[Run], Array] | None = None
 
-    def write(self, slot: int, tokens: list[int]) -> None:
+    def write(self, slot: int, ids: Ints) -> None:
         self._offered = None
-        self._device.write(self.ids[slot, : len(tokens)], np.array(tokens, np.int32))
+        self._device.write(self.ids[slot, : len(ids)], ids)
 
     def offer(self, runs: list[Run], ids: Array) -> None:
         """Note that `ids` is what `gather(runs)` would give. The tokens just drawn are usually

@@ -1,5 +1,6 @@
 """Whether a repository's generation models would load, and run without needless copies."""
 
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,18 @@ def check_repository(folder: Path) -> Iterator[Finding]:
     if not (models := generation_models(folder)):
         yield Finding("error", f"{folder} has no generation model. Add one with export or attach.")
     for name, step_name in models.items():
-        yield from _check_pair(folder / name, folder / step_name)
+        if step_name:
+            yield from _check_pair(folder / name, folder / step_name)
+        else:
+            yield checked(functools.partial(_describe_in_process, folder / name))
+
+
+def _describe_in_process(model: Path) -> str:
+    Tokenizer.load(model / VERSION)
+    graph = require_file(model / VERSION, parameters_of(read_config(model))["step_file"])
+    if read_manifest(model / VERSION, GenerationManifest).callee:
+        return f"{model.name} runs {graph.name} in process."
+    return f"{model.name} runs its network in process: {_describe_own(graph.parent, model)}."
 
 
 def _check_pair(model: Path, step: Path) -> Iterator[Finding]:
@@ -57,8 +69,12 @@ def _describe(model: Path, config: Any, step: Path, step_config: Any) -> str:
         )
         capacity = capacity_for(convention, callee, Limits.from_parameters(parameters))
         return f"{convention}, {capacity.max_streams} streams of {capacity.max_context} tokens"
-    manifest = read_manifest(step / VERSION, StepManifest)
+    return _describe_own(step / VERSION, step)
+
+
+def _describe_own(folder: Path, host: Path) -> str:
+    manifest = read_manifest(folder, StepManifest)
     for file in (GRAPH_FILE, WEIGHTS_FILE):
-        require_file(step / VERSION, file)
-    Limits.from_parameters(parameters_of(step_config)).check_context(manifest.context)
+        require_file(folder, file)
+    Limits.from_parameters(parameters_of(read_config(host))).check_context(manifest.context)
     return f"the cache stays inside it, in {manifest.precision} on {manifest.device}"

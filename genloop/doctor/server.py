@@ -1,20 +1,14 @@
 """Where a running server's tensors really are, from one short generation."""
 
-import queue
 import re
 from collections.abc import Iterator
-from typing import Any
-
-import msgspec
-import numpy as np
-import tritonclient.grpc as triton
 
 from genloop.client import Client
+from genloop.client.inspection import describe, model_config
 from genloop.doctor.finding import Finding
 from genloop.doctor.placement import cures, takes_host_inputs
-from genloop.errors import UnavailableError
 from genloop.wire.config import kinds_of
-from genloop.wire.report import Report, Traffic
+from genloop.wire.report import Traffic
 
 _CHOSEN_ID_BYTES = 4
 
@@ -23,16 +17,12 @@ def check_server(url: str, name: str) -> Iterator[Finding]:
     """Describes the server's latest step, which is the probe's own if it is otherwise idle."""
     with Client(url, model=name) as client:
         client.generate([1, 2, 3], max_tokens=3, ignore_eos=True)
-    try:
-        with triton.InferenceServerClient(url) as client:
-            report = _report(client, name)
-            config, step_config = (
-                client.get_model_config(n).config for n in (name, report.step_model)
-            )
-    except triton.InferenceServerException as error:
-        raise UnavailableError(f"{name} could not be described: {error}") from error
-
+    report = describe(url, name)
     yield Finding("ok", f"{name} generates, with its loop on the {_place(report.loop_on_gpu)}.")
+    if not report.step_model:
+        yield Finding("ok", "Its network runs in process, so no tensor passes through Triton.")
+        return
+    config, step_config = (model_config(url, model) for model in (name, report.step_model))
     step_on_gpu = "KIND_GPU" in kinds_of(step_config)
     to_host = _CHOSEN_ID_BYTES if report.loop_on_gpu else 0
     for label, tensors in _grouped(report.last_call).items():
@@ -56,17 +46,6 @@ def check_server(url: str, name: str) -> Iterator[Finding]:
             "return device tensors; otherwise raise --cuda-memory-pool-byte-size."
         ]
     yield from (Finding("warning", cure) for cure in advice)
-
-
-def _report(client: Any, name: str) -> Report:
-    answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    client.start_stream(lambda result, error: answers.put(error or result))
-    describe = triton.InferInput("describe", [1], "BOOL").set_data_from_numpy(np.array([True]))
-    client.async_stream_infer(name, [describe])
-    client.stop_stream()
-    if isinstance(answer := answers.get(), Exception):
-        raise answer
-    return msgspec.json.decode(answer.as_numpy("text_output")[0], type=Report)
 
 
 def _grouped(call: list[Traffic]) -> dict[str, list[Traffic]]:

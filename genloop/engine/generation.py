@@ -18,20 +18,21 @@ class Generation(Sequence):
     so it never sees an ending without the tokens before it, and neither needs a lock."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer, capacity: Capacity) -> None:
-        super().__init__(_prompt_ids(request.prompt, tokenizer, capacity))
-        self.request = request
-        self.prompt_length = len(self.tokens)
-        self.ending: FinishReason | GenloopError | None = None
         self._options = options = request.options
+        prompt = _prompt_ids(request.prompt, tokenizer, capacity)
+        super().__init__(prompt, min(len(prompt) + options.max_tokens, capacity.max_context))
+        self.request = request
+        self.prompt_length = len(prompt)
+        self.ending: FinishReason | GenloopError | None = None
+        self.is_watched = request.streaming or bool(options.stop)
+        """Whether its text is needed before it ends."""
         _check_ids("stop_token_ids", list(options.stop_token_ids), capacity)
         end_ids = options.stop_token_ids + (() if options.ignore_eos else tokenizer.end_ids)
         # A tokenizer may have added tokens that the model lacks, and a ban on one would stray.
         self._end_ids = frozenset(token for token in end_ids if token < capacity.vocabulary)
         self._seed = secrets.randbits(64) if options.seed is None else options.seed % 2**64
-        self._longest = min(self.prompt_length + options.max_tokens, capacity.max_context)
 
-    def next_draw(self) -> Draw:
-        position = len(self.tokens)
+    def draw_at(self, position: int) -> Draw:
         too_early = position - self.prompt_length < self._options.min_tokens
         banned = tuple(self._end_ids) if too_early else ()
         return Draw(self.slot, position, self.prompt_length, self._options, self._seed, banned)
@@ -40,7 +41,7 @@ class Generation(Sequence):
         """Whether it is over once it has `length` tokens. Stop strings are the sender's part."""
         if self.tokens[length - 1] in self._end_ids:
             return FinishReason.STOP
-        return FinishReason.LENGTH if length == self._longest else None
+        return FinishReason.LENGTH if length == self.longest else None
 
 
 def _prompt_ids(prompt: str | list[int], tokenizer: Tokenizer, capacity: Capacity) -> list[int]:

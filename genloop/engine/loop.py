@@ -1,25 +1,24 @@
-"""The step loop: schedule, step, sample, commit."""
+"""The step loop: schedule, launch, commit."""
 
 import asyncio
+import contextlib
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
-from typing import cast
+from concurrent.futures import Future
+from typing import NamedTuple, cast
 
-import numpy as np
-
-from genloop.device.base import Array, Device
-from genloop.device.tokens import TokenTable
 from genloop.engine.generation import Generation
+from genloop.engine.runner import Runner
 from genloop.engine.sender import Sender, Sink
 from genloop.engine.transcript import Transcript
-from genloop.errors import GenerationError, GenloopError
+from genloop.errors import CacheLostError, GenerationError, GenloopError
 from genloop.request import FinishReason, Request
-from genloop.sampling.base import NO_TOKEN, Sampler
-from genloop.scheduling.plan import Plan, Span
+from genloop.sampling.base import NO_TOKEN, Chosen
+from genloop.scheduling.plan import NO_SLOT, Span
 from genloop.scheduling.scheduler import Scheduler
-from genloop.steps.base import StepModel
 from genloop.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -27,30 +26,37 @@ log = logging.getLogger(__name__)
 _NOT_FINITE = "the logits hold NaN or infinity; an fp16 model that overflows needs --dtype bf16"
 
 
+class _Flight(NamedTuple):
+    """A step that has been launched, and whose tokens have not been read."""
+
+    spans: list[Span]
+    drawing: list[Generation]
+    chosen: Future[Chosen | None]
+
+
 class Engine:
-    """Runs every stream from two threads of its own. Its methods may be called from any thread."""
+    """Runs every stream from threads of its own. Its methods may be called from any thread."""
 
     def __init__(
         self,
-        step: StepModel,
-        device: Device,
-        sampler: Sampler,
+        runner: Runner,
         tokenizer: Tokenizer,
         max_queue: int,
-        on_host_logits: Callable[[], None] = lambda: None,
+        *,
+        prefix_cache: bool = False,
+        look_ahead: bool = False,
     ) -> None:
-        self._step = step
-        self._device = device
-        self._sampler = sampler
+        """With `look_ahead`, each step is launched before the last one's tokens are read. A stream
+        that draws an end id then costs one needless row, which only a GPU has to spare."""
+        self._runner = runner
         self._tokenizer = tokenizer
-        self._on_host_logits = on_host_logits
-        capacity = step.capacity
-        self._scheduler = Scheduler(capacity)
-        self._table = TokenTable(device, capacity.max_streams, capacity.max_context)
+        self._look_ahead = look_ahead
+        self._breakdown = runner.breakdown
+        self._scheduler = Scheduler(runner.capacity, prefix_cache)
         self._sender = Sender(
-            device,
-            self._table.ids,
-            most_open=capacity.max_streams + max_queue,
+            runner.table.ids,
+            runner.breakdown,
+            most_open=runner.capacity.max_streams + max_queue,
             on_end=lambda generation: self._between_steps(self._scheduler.release, generation),
         )
         self._inbox: deque[tuple[Callable[[Generation], None], Generation]] = deque()
@@ -60,14 +66,23 @@ class Engine:
         self._closing = False
         self._threads = [
             threading.Thread(target=self._sender.run, name="genloop-sender", daemon=True),
-            threading.Thread(target=self._run_loop, name="genloop-loop", daemon=True),
+            threading.Thread(
+                target=self._loop.run_until_complete,
+                args=[self._run()],
+                name="genloop-loop",
+                daemon=True,
+            ),
         ]
         for thread in self._threads:
             thread.start()
 
+    @property
+    def reused_tokens(self) -> int:
+        return self._scheduler.reused_tokens
+
     def submit(self, request: Request, sink: Sink) -> None:
         """Accept a request and end `sink` in due course, or raise and leave `sink` untouched."""
-        generation = Generation(request, self._tokenizer, self._step.capacity)
+        generation = Generation(request, self._tokenizer, self._runner.capacity)
         transcript = Transcript(generation, self._tokenizer)
         # Locked, or a request cancelled at once could be released before it was added.
         with self._intake:
@@ -78,7 +93,7 @@ class Engine:
         self._sender.cancel(key)
 
     def close(self) -> None:
-        """End the open requests with an error, and wait for both threads."""
+        """End the open requests with an error, and wait for the threads."""
         self._sender.stop()
         self._closing = True
         self._wake()
@@ -87,13 +102,13 @@ class Engine:
         self._loop.close()
 
     def _between_steps(self, action: Callable[[Generation], None], generation: Generation) -> None:
-        """Have the loop change the scheduler, which must stand still while a plan is running."""
+        """Have the loop change the scheduler, which no other thread may touch."""
         with self._intake:
             self._inbox.append((action, generation))
             self._wake()
 
     def _wake(self) -> None:
-        # Only an idle loop is sent a callback. A busy one may not yield for a long time.
+        # A busy loop looks in its inbox before each plan.
         with self._intake:
             if idle := self._idle:
                 self._idle = None
@@ -106,56 +121,70 @@ class Engine:
             idle = self._idle = self._loop.create_future()
         await idle
 
-    def _run_loop(self) -> None:
-        self._device.activate()
-        self._loop.run_until_complete(self._run())
-
     async def _run(self) -> None:
+        flight = None
         while not self._closing:
             while self._inbox:
                 action, generation = self._inbox.popleft()
                 action(generation)
-            plan = self._scheduler.plan()
-            if not plan.spans:
+            following = self._launch()
+            if not self._look_ahead:
+                flight, following = following, None
+            if flight:
+                try:
+                    await self._land(flight)
+                except Exception as error:
+                    await _discard(following)
+                    self._recover(flight, error)
+                    following = None
+            elif not following:
                 await self._wait_for_work()
-                continue
-            try:
-                await self._advance(plan)
-            except Exception as error:
-                log.error("A step failed: %s", error, exc_info=not isinstance(error, GenloopError))
-                failed = [_generation(span) for span in plan.spans]
-                for generation in failed:
-                    self._finish(generation, GenerationError(str(error)))
-                self._sender.post(failed)
+            flight = following
+        await _discard(flight)
 
-    async def _advance(self, plan: Plan) -> None:
-        for sequence in plan.seated:
-            self._table.write(sequence.slot, sequence.tokens)
-        logits = await self._step(plan, self._table)
-        drawing = [_generation(span) for span in plan.spans if span.logits]
-        tokens = iter(self._sample(logits, drawing) if drawing else ())
-        for span in plan.spans:
-            generation = _generation(span)
-            if not span.logits:
-                self._scheduler.commit(span, [])
-            elif (token := next(tokens)) == NO_TOKEN:
+    def _launch(self) -> _Flight | None:
+        start = time.perf_counter()
+        plan = self._scheduler.plan()
+        if not plan.spans:
+            return None
+        drawing = [(_generation(s), s.start + s.tokens) for s in plan.spans if s.logits]
+        chosen = self._runner.launch(plan, [g.draw_at(position) for g, position in drawing])
+        self._breakdown.steps += 1
+        self._breakdown.add("schedule", start)
+        return _Flight(plan.spans, [generation for generation, _ in drawing], chosen)
+
+    async def _land(self, flight: _Flight) -> None:
+        if not (chosen := await asyncio.wrap_future(flight.chosen)):
+            return
+        tokens, start = chosen.tokens(), time.perf_counter()
+        news = []
+        for generation, token in zip(flight.drawing, tokens, strict=True):
+            if not _is_live(generation):
+                continue
+            if token == NO_TOKEN:
                 self._finish(generation, GenerationError(_NOT_FINITE))
             else:
-                self._scheduler.commit(span, [token])
+                self._scheduler.commit(generation, token)
                 if reason := generation.finish_reason(len(generation.tokens)):
                     self._finish(generation, reason)
-        self._sender.post(drawing)
+            if generation.is_watched or generation.ending:
+                news.append(generation)
+        self._sender.post(news)
+        self._breakdown.add("schedule", start)
 
-    def _sample(self, logits: Array, generations: list[Generation]) -> list[int]:
-        expected = (len(generations), self._step.capacity.vocabulary)
-        if logits.shape != expected:
-            raise GenerationError(f"the step model's logits are {logits.shape}, not {expected}")
-        if self._device.is_gpu and isinstance(logits, np.ndarray):
-            self._on_host_logits()
-        draws = [generation.next_draw() for generation in generations]
-        chosen = self._sampler(self._device.adopt(logits), draws, self._table.ids)
-        self._table.offer([(draw.slot, draw.position, 1) for draw in draws], chosen.on_device)
-        return chosen.tokens
+    def _recover(self, failed: _Flight, error: Exception) -> None:
+        """Fail the step's requests if need be. The others are computed again, since they may have
+        counted on what the step was to leave in the cache."""
+        if isinstance(error, CacheLostError):
+            log.warning("The step model has lost its cache, so every stream is computed again.")
+        else:
+            trace = None if isinstance(error, GenloopError) else error
+            log.error("A step failed: %s", error, exc_info=trace)
+            generations = [*filter(_is_live, map(_generation, failed.spans))]
+            for generation in generations:
+                self._finish(generation, GenerationError(str(error)))
+            self._sender.post(generations)
+        self._scheduler.start_over()
 
     def _finish(self, generation: Generation, ending: FinishReason | GenerationError) -> None:
         generation.ending = ending
@@ -164,3 +193,14 @@ class Engine:
 
 def _generation(span: Span) -> Generation:
     return cast(Generation, span.sequence)
+
+
+def _is_live(generation: Generation) -> bool:
+    """It may have ended or been cancelled since its step was planned."""
+    return not generation.ending and generation.slot != NO_SLOT
+
+
+async def _discard(flight: _Flight | None) -> None:
+    with contextlib.suppress(Exception):
+        if flight and (chosen := await asyncio.wrap_future(flight.chosen)):
+            chosen.wait()

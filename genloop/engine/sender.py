@@ -3,11 +3,12 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from genloop.device.base import Array, Device
+from genloop.device.base import Array
+from genloop.engine.breakdown import Breakdown
 from genloop.engine.generation import Generation
 from genloop.engine.transcript import Transcript
 from genloop.errors import GenerationError, GenloopError, OverloadedError, UnavailableError
@@ -47,9 +48,13 @@ class Sender:
     """
 
     def __init__(
-        self, device: Device, table: Array, most_open: int, on_end: Callable[[Generation], None]
+        self,
+        table: Array,
+        breakdown: Breakdown,
+        most_open: int,
+        on_end: Callable[[Generation], None],
     ) -> None:
-        self._device = device
+        self._breakdown = breakdown
         self._table = table
         self._most_open = most_open
         self._on_end = on_end
@@ -73,8 +78,10 @@ class Sender:
             self._open[generation] = _Stream(sink, transcript)
             self._changed.notify()
 
-    def post(self, generations: Iterable[Generation]) -> None:
+    def post(self, generations: list[Generation]) -> None:
         """These have new tokens or have ended."""
+        if not generations:
+            return
         with self._changed:
             for generation in generations:
                 first = len(generation.tokens) == generation.prompt_length + 1
@@ -96,7 +103,7 @@ class Sender:
             self._changed.notify()
 
     def run(self) -> None:
-        self._device.activate()
+        # This thread stays off the runner's CUDA stream, or each send would wait for a step.
         next_poll = 0.0
         while not self._stopping:
             if generation := self._next(timeout=next_poll - time.monotonic()):
@@ -124,16 +131,19 @@ class Sender:
         try:
             if poll and not stream.sink.is_cancelled():
                 return
-            ending, transcript = generation.ending, stream.transcript
+            ending, transcript, start = generation.ending, stream.transcript, time.perf_counter()
             transcript.catch_up()
             if poll or stream.cancelled:
                 transcript.finish(FinishReason.CANCELLED)
+            start = self._breakdown.add("text", start)
             if transcript.finish_reason:
-                return self._end(generation, transcript.take(self._table))
-            if generation.request.streaming and transcript.has_news:
-                stream.sink.send(transcript.take(self._table))
-            if isinstance(ending, GenloopError):
-                self._end(generation, ending)
+                self._end(generation, transcript.take(self._table))
+            else:
+                if generation.request.streaming and transcript.has_news:
+                    stream.sink.send(transcript.take(self._table))
+                if isinstance(ending, GenloopError):
+                    self._end(generation, ending)
+            self._breakdown.add("send", start)
         except Exception as error:
             log.exception("A response could not be sent")
             self._end(generation, GenerationError(f"a response could not be sent: {error}"))

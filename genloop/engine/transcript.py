@@ -9,7 +9,7 @@ from genloop.text.tokenizer import Tokenizer
 
 
 class Transcript:
-    """Reads token by token, so its result is the same however far the loop has run ahead."""
+    """Its result is the same however far the loop has run ahead."""
 
     def __init__(self, generation: Generation, tokenizer: Tokenizer) -> None:
         self._generation = generation
@@ -32,6 +32,10 @@ class Transcript:
     def catch_up(self) -> None:
         """Read the tokens that have been drawn since the last call."""
         tokens = self._generation.tokens
+        # Without stop strings, only the newest token can end the text.
+        if not self._options.stop and len(run := tokens[self._read : -1]) > 1:
+            self._read += len(run)
+            self._text += self._detokenizer.extend(run)
         while self._read < len(tokens) and not self.finish_reason:
             token = tokens[self._read]
             self._read += 1

@@ -58,6 +58,11 @@ class Builder:
             return self._constant(convert())
         return self._constant(ir.LazyTensor(convert, self.float_type, ir.Shape(shape), name=name))
 
+    def bytes(self, name: str, shape: Shape, read: Callable[[], NDArray[np.uint8]]) -> ir.Value:
+        dtype = ir.DataType.UINT8
+        tensor = ir.LazyTensor(lambda: ir.Tensor(read(), dtype), dtype, ir.Shape(shape), name=name)
+        return self._constant(tensor)
+
     def integers(self, *values: int) -> ir.Value:
         return self._constant(ir.Tensor(np.array(values, np.int64), name=f"integers{list(values)}"))
 

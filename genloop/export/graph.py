@@ -1,16 +1,19 @@
 """The step graph: packed token ids in, logits for chosen positions out."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
+from numpy.typing import NDArray
 
 from genloop.errors import SetupError
 from genloop.export.attention import Attention, PagedAttention, RowAttention
 from genloop.export.builder import CONTRIB, Builder
 from genloop.export.decoder import Decoder
 from genloop.export.operators import FusedOperators, StandardOperators
+from genloop.export.quantize import quantized_product
 from genloop.export.standard_attention import StandardAttention
 from genloop.export.weights import Weights
 from genloop.manifest import Precision, StepManifest, Target
@@ -31,6 +34,8 @@ class StepGraph:
             device=target.device,
             precision=target.precision or self._natural_precision(target),
             backend=target.backend,
+            quantization=target.quantization,
+            parameters=weights.count,
             layers=len(decoder.windows),
             kv_heads=decoder.kv_heads,
             head_size=decoder.head_size,
@@ -79,7 +84,7 @@ class StepGraph:
             update = self._mlp(layer, x)
 
         x, _ = self._norm(self._prefix + names.final_norm, update, residual)
-        logits = graph.op("Gemm", attention.wanted(x), self._head(embedding), transB=1)
+        logits = self._head(attention.wanted(x))
         logits_type = graph.float_type
         if logits_type == ir.DataType.BFLOAT16:
             # CuPy 13 has no bf16, and fp16 holds a bf16 logit's value.
@@ -87,18 +92,22 @@ class StepGraph:
             logits = graph.op("Cast", logits, to=int(logits_type))
         graph.output("logits", logits, ["logit_count", decoder.vocabulary], logits_type)
 
-    def _head(self, embedding: ir.Value) -> ir.Value:
+    def _head(self, x: ir.Value) -> ir.Value:
         decoder, weights = self._decoder, self._weights
-        if not decoder.tied:
-            return self._tensor(_HEAD, decoder.vocabulary, decoder.hidden)
-        if _HEAD in weights:
-            weights.claim(_HEAD, (decoder.vocabulary, decoder.hidden))
+        name = self._embedding_name if decoder.tied else _HEAD
+        shape = (decoder.vocabulary, decoder.hidden)
+        if decoder.tied and _HEAD in weights:
+            weights.claim(_HEAD, shape)
             if not np.array_equal(weights.read(_HEAD), weights.read(self._embedding_name)):
                 raise SetupError(
                     f"The checkpoint sets tie_word_embeddings, yet its {_HEAD} differs from the "
                     "embedding. Set tie_word_embeddings to false in config.json to use that head."
                 )
-        return embedding
+        if not self.manifest.quantization:
+            return self._graph.op("Gemm", x, self._tensor(name, *shape), transB=1)
+        weights.claim(name, shape)
+        # Always in 8 bits: its errors go straight into the logits.
+        return quantized_product(self._graph, x, name, shape, lambda: weights.read(name), bits=8)
 
     def _mlp(self, layer: str, x: ir.Value) -> ir.Value:
         graph, decoder = self._graph, self._decoder
@@ -131,24 +140,31 @@ class StepGraph:
         self, x: ir.Value, part: str, modules: Sequence[str], width: int, sizes: Sequence[int]
     ) -> ir.Value:
         """One matrix product for `modules`, with their outputs side by side."""
-        transposed = self._decoder.transposed
+        graph, transposed = self._graph, self._decoder.transposed
         shapes = [(width, size) if transposed else (size, width) for size in sizes]
-        tensors = [self._joined(modules, "weight", shapes, axis=int(transposed))]
+        name, shape, read = self._joined(modules, "weight", shapes, axis=int(transposed))
+        bias = []
         if part in self._decoder.biased:
-            tensors.append(self._joined(modules, "bias", [(size,) for size in sizes], axis=0))
-        return self._graph.op("Gemm", x, *tensors, transB=int(not transposed))
+            bias = [graph.weight(*self._joined(modules, "bias", [(n,) for n in sizes], axis=0))]
+        if not self.manifest.quantization:
+            matrix = graph.weight(name, shape, read)
+            return graph.op("Gemm", x, matrix, *bias, transB=int(not transposed))
+        bits = int(self.manifest.quantization.removeprefix("int"))
+        by_rows = (lambda: read().T) if transposed else read
+        product = quantized_product(graph, x, name, (sum(sizes), width), by_rows, bits)
+        return graph.op("Add", product, *bias) if bias else product
 
     def _joined(
         self, modules: Sequence[str], suffix: str, shapes: Sequence[tuple[int, ...]], axis: int
-    ) -> ir.Value:
+    ) -> tuple[str, list[int], Callable[[], NDArray[Any]]]:
+        """The name, shape and reader of these modules' tensors, side by side."""
         names = [f"{module}.{suffix}" for module in modules]
         for name, shape in zip(names, shapes, strict=True):
             self._weights.claim(name, shape)
         joined = list(shapes[0])
         joined[axis] = sum(shape[axis] for shape in shapes)
-        return self._graph.weight(
-            "+".join(names), joined, lambda: np.concatenate([*map(self._weights.read, names)], axis)
-        )
+        read = self._weights.read
+        return "+".join(names), joined, lambda: np.concatenate([*map(read, names)], axis)
 
     def _tensor(self, name: str, *shape: int) -> ir.Value:
         self._weights.claim(name, shape)

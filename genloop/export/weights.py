@@ -1,6 +1,7 @@
 """A checkpoint's safetensors files, read one tensor at a time."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,10 @@ class Weights:
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
+
+    @property
+    def count(self) -> int:
+        return sum(math.prod(self._header(name).get_shape()) for name in self._files)
 
     def dtype(self, name: str) -> str:
         return str(self._header(name).get_dtype())

@@ -38,14 +38,17 @@ class _Run:
 
 
 class CudaRuntime:
-    def __init__(self, folder: Path, model: StepManifest, limits: Limits, gpu: int = 0) -> None:
+    def __init__(
+        self, folder: Path, model: StepManifest, limits: Limits, device: CudaDevice
+    ) -> None:
+        """Step it from this thread only: ONNX Runtime keeps CUDA graphs by thread."""
         self._model = model
-        self._device = device = CudaDevice(gpu)
+        self._device = device
         if model.precision == "bf16" and device.compute_capability < 80:
             raise SetupError("This GPU has no bf16. Export with --dtype fp16.")
         self._session = open_session(
             exported_graph(folder),
-            gpu,
+            device.index,
             user_compute_stream=str(device.stream.ptr),
             enable_cuda_graph="1",
             arena_extend_strategy="kSameAsRequested",
@@ -67,8 +70,7 @@ class CudaRuntime:
 
     def copy(self, copies: Ints) -> None:
         for source, target, tokens in copies.tolist():
-            for cache in self._cache if tokens and source != target else ():
-                self._device.copy(cache[target], cache[source, :tokens])
+            self._cache[:, target, :tokens] = self._cache[:, source, :tokens]
 
     def step(self, input_ids: Array, spans: Spans) -> Array:
         context = int((spans.starts + spans.tokens).max())
@@ -84,10 +86,14 @@ class CudaRuntime:
         self._run(run, layout)
         return run.logits[: spans.logits.sum()]
 
+    def replay(self) -> None:
+        """Queue the graph on the last step's inputs. This alone is what benchmarks call bare."""
+        self._session.run_with_iobinding(self._last.binding, self._last.options)
+
     def _run(self, run: _Run, layout: dict[str, Ints]) -> None:
         self._device.write(run.layout, np.concatenate(list(layout.values()), axis=None))
-        self._session.run_with_iobinding(run.binding, run.options)
-        self._device.synchronize()
+        self._last = run
+        self.replay()
 
     def _layout(self, spans: Spans) -> dict[str, Ints]:
         rows = spans.logit_rows
@@ -144,6 +150,7 @@ class CudaRuntime:
         binding.bind_output("logits", "cuda", device.index, np.float16, shape, logits.data.ptr)
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("gpu_graph_id", str(graph_id))
+        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         return _Run(binding, options, input_ids, buffer, logits)
 
     def _bind_cache(self) -> Any:
@@ -161,12 +168,14 @@ class CudaRuntime:
         blocks = np.full((1, -(-tokens // self.capacity.block_size)), self._spare_block, np.int32)
         start, count, logits = np.array([[0], [tokens], [1]], np.int32)
         self.step(self._device.zeros((tokens,), np.int32), Spans(start, count, logits, blocks))
+        self.copy(np.array([[self._spare_block, 0, 2]], np.int32))  # CuPy compiles its kernels.
         for batch_size in reversed(self._batch_sizes):
             for context in self._contexts:
                 layout = self._decode_layout(start[:0], blocks[:0], batch_size, context)
                 run = self._prepare(self._bind_cache(), layout, context, len(self._graphs) + 1)
                 self._run(run, layout)
                 self._graphs[batch_size, context] = run
+        self._device.synchronize()
 
 
 def _batch_sizes(most: int) -> list[int]:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import numpy as np
+
 from genloop.device.arrays import to_host
-from genloop.device.base import Array
-from genloop.errors import InvalidRequestError
+from genloop.device.base import Array, Device
+from genloop.errors import CacheLostError, InvalidRequestError
 from genloop.limits import Limits
 from genloop.manifest import StepManifest
 from genloop.runtime.cpu import CpuRuntime
@@ -14,18 +16,22 @@ from genloop.wire.step import Spans, check_copies, encode_capacity
 
 
 class StepHost:
-    def __init__(self, folder: Path, model: StepManifest, limits: Limits, gpu: int = 0) -> None:
+    def __init__(self, folder: Path, model: StepManifest, limits: Limits, device: Device) -> None:
         self._runtime: Runtime
         if model.device == "cuda":
-            from genloop.runtime.cuda import CudaRuntime  # Imports CuPy.
+            from genloop.device.cuda import CudaDevice  # These import CuPy.
+            from genloop.runtime.cuda import CudaRuntime
 
-            self._runtime = CudaRuntime(folder, model, limits, gpu)
+            assert isinstance(device, CudaDevice)
+            self._runtime = CudaRuntime(folder, model, limits, device)
         else:
             self._runtime = CpuRuntime(folder, model, limits)
         self.capacity = self._runtime.capacity
+        # Which blocks have been given the start of a text in this process.
+        self._begun = np.zeros(self.capacity.blocks, bool)
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """Device logits are a view of a buffer that the next call overwrites."""
+        """Device logits are still being computed, in a buffer that the next call overwrites."""
         if "describe" in inputs:
             return {"capacity": encode_capacity(self.capacity)}
         if not {"input_ids", "spans"} <= inputs.keys():
@@ -35,4 +41,11 @@ class StepHost:
             copies = to_host(inputs["copies"])
             check_copies(copies, self.capacity)
             self._runtime.copy(copies)
+            for source, target, _ in copies:
+                self._begun[target] = self._begun[source]
+        first_blocks = spans.blocks[:, 0]
+        if not (begun := self._begun[first_blocks]).all():
+            if spans.starts[~begun].any():
+                raise CacheLostError("a span continues a text that this cache does not hold")
+            self._begun[first_blocks] = True
         return {"logits": self._runtime.step(inputs["input_ids"], spans)}

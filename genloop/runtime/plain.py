@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from genloop.device.arrays import is_on_gpu, to_host
 from genloop.device.base import Array
@@ -19,8 +18,6 @@ class PlainSession:
 
     def __init__(self, graph: Path, gpu: int | None) -> None:
         self._gpu = gpu
-        if gpu is not None:
-            onnxruntime.preload_dlls()  # With cuDNN, which some standard operators need.
         self._session = open_session(graph, gpu)
 
     def __call__(self, inputs: Mapping[str, Array], outputs: list[str]) -> dict[str, Array]:
@@ -33,7 +30,7 @@ class PlainSession:
                 place = ("cuda", array.data.device_id)
                 binding.bind_input(name, *place, array.dtype.type, array.shape, array.data.ptr)
             else:
-                binding.bind_cpu_input(name, to_host(array))
+                binding.bind_cpu_input(name, np.ascontiguousarray(to_host(array)))
         for name in outputs:
             binding.bind_output(name, "cuda", self._gpu)
         binding.synchronize_inputs()

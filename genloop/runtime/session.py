@@ -19,7 +19,7 @@ class Runtime(Protocol):
         """For each (source, target, tokens) in order, copy the start of one block to another."""
 
     def step(self, input_ids: Array, spans: Spans) -> Array:
-        """Extend the cache. The logits are complete on return, and valid until the next step."""
+        """Extend the cache. A GPU only queues the work. The next step overwrites the logits."""
 
 
 def exported_graph(folder: Path) -> Path:
@@ -30,7 +30,8 @@ def exported_graph(folder: Path) -> Path:
 def open_session(graph: Path, gpu: int | None = None, **cuda_options: str) -> Any:
     provider: tuple[str, dict[str, str]] = ("CPUExecutionProvider", {})
     if gpu is not None:
-        onnxruntime.preload_dlls(cudnn=False)
+        # With cuDNN, which has the fastest attention for decoding and some standard operators.
+        onnxruntime.preload_dlls()
         # TF32 would round an fp32 graph's products to ten bits.
         options = {"device_id": str(gpu), "use_tf32": "0"}
         provider = ("CUDAExecutionProvider", options | cuda_options)

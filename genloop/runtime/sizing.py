@@ -6,6 +6,10 @@ from genloop.errors import SetupError
 from genloop.limits import DEFAULT_GPU_STREAMS, Capacity, Limits
 from genloop.manifest import StepManifest
 
+# In a small model a step's fixed costs hide much of a prompt's. In a large one a full share of
+# prompt tokens would take five times as long as a step that only decodes.
+_LARGE_MODEL = 3 * 10**9
+
 
 @dataclass(frozen=True, kw_only=True)
 class Profile:
@@ -52,12 +56,13 @@ def size_cache(model: StepManifest, limits: Limits, profile: Profile, free_memor
         )
     streams = limits.max_streams or profile.streams
     blocks = min(room // block_size, streams * blocks_per_stream)
+    is_large = model.parameters > _LARGE_MODEL
     return Capacity(
         max_context=context,
         max_streams=min(streams, blocks),
         blocks=blocks,
         block_size=block_size,
-        prefill_tokens=min(profile.prefill_tokens, context),
+        prefill_tokens=min(profile.prefill_tokens // (2 if is_large else 1), context),
         vocabulary=model.vocabulary,
     )
 

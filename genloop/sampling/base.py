@@ -1,6 +1,6 @@
 """What a sampler is given and what it promises."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from genloop.device.base import Array
@@ -23,16 +23,22 @@ class Draw(NamedTuple):
     banned: tuple[int, ...] = ()
 
 
-class Chosen(NamedTuple):
-    """A token for each row, twice over."""
+class Chosen(Protocol):
+    """A token for each row, perhaps still being chosen."""
 
-    tokens: list[int]
     on_device: Array
+    """With 0 for NO_TOKEN, since it may be a step's input before anyone has read it."""
+
+    def wait(self) -> None:
+        """Until the table is complete and the logits are no longer being read."""
+
+    def tokens(self) -> list[int]: ...
 
 
-class Sampler(Protocol):
-    def __call__(self, logits: Array, draws: Sequence[Draw], table: Array) -> Chosen:
-        """Choose a token for each row of `logits`, and write it to `table[slot, position]`.
+class Sample(Protocol):
+    def __call__(self, logits: Array, table: Array) -> Chosen:
+        """Choose a token for each row of `logits`, and write it to `table[slot, position]`."""
 
-        On return the table is complete and `logits` is no longer being read.
-        """
+
+Sampler = Callable[[Sequence[Draw]], Sample]
+"""In two calls, because the first can be made on another thread before the logits exist."""

@@ -1,14 +1,16 @@
-"""Sampling on the GPU: one upload of settings, one kernel, one download of the chosen ids."""
+"""Sampling on the GPU in one launch. The kernel reads its settings from pinned host memory and
+writes the chosen ids there, which spares a copy on either side of it."""
 
 import struct
 from collections.abc import Sequence
+from dataclasses import dataclass
 from importlib import resources
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from genloop.device.base import Array
-from genloop.sampling.base import Chosen, Draw
+from genloop.device.base import Array, Ints
+from genloop.sampling.base import Draw, Sample
 from genloop.sampling.reference import min_p_margin
 
 if TYPE_CHECKING:
@@ -34,26 +36,55 @@ class FusedSampler:
         }
         self._marks = device.empty((1,), np.int32)
 
-    def __call__(self, logits: Array, draws: Sequence[Draw], table: Array) -> Chosen:
-        rows, vocabulary = logits.shape
-        packed, marked_rows = _pack(draws, vocabulary)
-        if self._marks.size < marked_rows * vocabulary:
+    def __call__(self, draws: Sequence[Draw]) -> Sample:
+        packed, marked_rows = _pack(draws)
+        pinned = self._device.pinned(len(packed) + 4 * len(draws))
+        pinned[: len(packed)] = np.frombuffer(packed, np.uint8)
+        on_host = pinned[len(packed) :].view(np.int32)
+        addresses = np.intp(pinned.ctypes.data), np.intp(on_host.ctypes.data)
+
+        def sample(logits: Array, table: Array) -> _Chosen:
+            rows, vocabulary = logits.shape
+            on_device = self._device.empty((rows,), np.int32)
+            marks = self._marks_for(marked_rows, vocabulary)
+            sizes = np.int32(vocabulary), np.int32(table.shape[1])
+            self._kernels[logits.dtype](
+                (rows,),
+                (_THREADS,),
+                (logits, table, *sizes, marks, *addresses, on_device),
+                shared_mem=4 * -(-vocabulary // _TILE),
+            )
+            done = self._device.stream.record(self._device.event())
+            return _Chosen(on_device, on_host, done, logits)
+
+        return sample
+
+    def _marks_for(self, rows: int, vocabulary: int) -> Array:
+        if self._marks.size < rows * vocabulary:
             # Doubling, because CuPy's pool keeps every smaller buffer that this replaces.
-            rounded = 1 << (marked_rows - 1).bit_length()
-            self._marks = self._device.empty((rounded * vocabulary,), np.int32)
-        settings = self._device.adopt(np.frombuffer(packed, np.uint8))
-        chosen = self._device.empty((rows,), np.int32)
-        context = np.int32(table.shape[1])
-        self._kernels[logits.dtype](
-            (rows,),
-            (_THREADS,),
-            (logits, np.int32(vocabulary), settings, table, context, self._marks, chosen),
-            shared_mem=4 * -(-vocabulary // _TILE),
-        )
-        return Chosen(self._device.download(chosen).tolist(), chosen)
+            self._marks = self._device.empty((vocabulary << (rows - 1).bit_length(),), np.int32)
+        return self._marks
 
 
-def _pack(draws: Sequence[Draw], vocabulary: int) -> tuple[bytes, int]:
+@dataclass(slots=True)
+class _Chosen:
+    on_device: Array
+    on_host: Ints
+    done: Any
+    logits: Array
+    """Held so that giving them back to Triton, which takes time, is not the runner's work."""
+
+    def wait(self) -> None:
+        if self.done:
+            self.done.synchronize()
+            self.done = None
+
+    def tokens(self) -> list[int]:
+        self.wait()
+        return list(self.on_host.tolist())
+
+
+def _pack(draws: Sequence[Draw]) -> tuple[bytes, int]:
     """The kernel's `draws` argument, and how many rows of marks it will use."""
     packed = []
     all_banned: list[int] = []
@@ -66,7 +97,7 @@ def _pack(draws: Sequence[Draw], vocabulary: int) -> tuple[bytes, int]:
                 slot,
                 position,
                 prompt_length,
-                options.top_k if 0 < options.top_k < vocabulary else 0,
+                options.top_k if 0 < options.top_k < 2**31 else 0,
                 marked_rows if marked else -1,
                 len(all_banned),
                 len(banned),

@@ -4,6 +4,7 @@ The order is vLLM's: penalties, temperature, min-p, top-k, top-p. A filter keeps
 of equal score together, so no result depends on how a sort breaks ties.
 """
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from genloop.device.base import Array, Ints
 from genloop.request import Options
-from genloop.sampling.base import NO_TOKEN, Chosen, Draw
+from genloop.sampling.base import NO_TOKEN, Draw, Sample
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
@@ -20,14 +21,30 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LAST_BELOW_ONE = np.float32(1 - 2**-24)
 
 
-def sample(logits: Array, draws: Sequence[Draw], table: Array) -> Chosen:
+class _Chosen:
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+        self.on_device = np.array(tokens, np.int32).clip(min=0)
+
+    def wait(self) -> None:
+        """NumPy has finished."""
+
+    def tokens(self) -> list[int]:
+        return self._tokens
+
+
+def sampler(draws: Sequence[Draw]) -> Sample:
+    return functools.partial(_sample, draws)
+
+
+def _sample(draws: Sequence[Draw], logits: Array, table: Array) -> _Chosen:
     tokens = []
     for row, draw in zip(logits, draws, strict=True):
         token = _choose(adjusted_scores(row, draw, table[draw.slot, : draw.position]), draw)
         if token != NO_TOKEN:
             table[draw.slot, draw.position] = token
         tokens.append(token)
-    return Chosen(tokens, np.array(tokens, np.int32))
+    return _Chosen(tokens)
 
 
 def adjusted_scores(logits: Array, draw: Draw, history: Ints) -> Floats:

@@ -218,7 +218,7 @@ struct Row {
     if (draw.temperature == 0) return entry_token(top);
 
     float floor = fmaxf(LOWEST, best + draw.min_p_margin);
-    if (draw.top_k) floor = top_k_floor(floor);
+    if (draw.top_k && draw.top_k < vocabulary) floor = top_k_floor(floor);
     if (draw.top_p >= 1) return draw_from(floor, best);
 
     // A winner outside the nucleus rules out all that score no higher, and the race is run again
@@ -246,12 +246,18 @@ __device__ void mark_tokens(const Draw& draw, const int* history, const int* ban
   __syncthreads();
 }
 
-// `draws` holds one Draw a row, and after them the banned ids of all rows.
+// `draws` holds one Draw a row, and after them the banned ids of all rows. It and `chosen_on_host`
+// are pinned host memory.
 extern "C" __global__ void __launch_bounds__(THREADS)
-sample(const Logit* logits, int vocabulary, const Draw* draws, int* table, int context,
-       int* all_marks, int* chosen) {
+sample(const Logit* logits, int* table, int vocabulary, int context, int* all_marks,
+       const Draw* draws, int* chosen_on_host, int* chosen) {
   extern __shared__ float tile_best[];
-  const Draw draw = draws[blockIdx.x];
+  __shared__ Draw shared_draw;  // One read across the bus, and not one a warp.
+  if (threadIdx.x < sizeof(Draw) / sizeof(int))
+    reinterpret_cast<int*>(&shared_draw)[threadIdx.x] =
+        reinterpret_cast<const int*>(draws + blockIdx.x)[threadIdx.x];
+  __syncthreads();
+  const Draw draw = shared_draw;
   int* history = table + u64(draw.slot) * context;
   int* marks = draw.marks_row < 0 ? nullptr : all_marks + u64(draw.marks_row) * vocabulary;
   if (marks)
@@ -261,7 +267,8 @@ sample(const Logit* logits, int vocabulary, const Draw* draws, int* table, int c
   const Row row{draw, logits + u64(blockIdx.x) * vocabulary, marks, tile_best, vocabulary, tiles};
   const int token = row.choose();
   if (threadIdx.x == 0) {
-    chosen[blockIdx.x] = token;
+    chosen_on_host[blockIdx.x] = token;
+    chosen[blockIdx.x] = token == NO_TOKEN ? 0 : token;
     if (token != NO_TOKEN) history[draw.position] = token;
   }
 }

@@ -11,7 +11,12 @@ class Sequence:
     """Known tokens, of which the first `computed` are in the cache. Steps close the gap."""
 
     tokens: list[int]
+    longest: int
+    """No token is drawn past this length."""
+    pending: int = 0
+    """Tokens that planned steps will draw, and that `tokens` still lacks."""
     computed: int = 0
+    """As it will be once the planned steps have run."""
     slot: int = NO_SLOT
     """Its row in the token table, kept from first admission until release."""
     blocks: list[int] = field(default_factory=list)

@@ -3,6 +3,7 @@
 from collections import deque
 
 from genloop.limits import Capacity
+from genloop.scheduling.cache import SHORTEST_REUSE, BlockCache
 from genloop.scheduling.plan import NO_SLOT, Plan, Sequence, Span
 from genloop.scheduling.pool import Pool
 
@@ -12,41 +13,57 @@ class Scheduler:
 
     Prompts share a budget of tokens a step. When the cache fills, the youngest sequence gives up
     its blocks and is computed again later. The oldest always fits, so there is always progress.
+
+    Every plan must be run, in order. The next one can be made before its tokens are known.
     """
 
-    def __init__(self, capacity: Capacity) -> None:
+    def __init__(self, capacity: Capacity, prefix_cache: bool = False) -> None:
         self._capacity = capacity
-        self.blocks = Pool(capacity.blocks)
+        self._prefix_cache = prefix_cache
+        self.blocks = BlockCache(capacity.blocks, capacity.block_size)
         self.slots = Pool(capacity.max_streams)
         # Both are oldest first, and every running sequence is older than every waiting one.
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
+        self.reused_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def plan(self) -> Plan:
-        """The next step. It has no spans when nothing can run until an `add` or a `release`."""
+        """The next step. It has no spans when nothing can run as things stand."""
         plan = Plan()
-        budget = self._capacity.prefill_tokens
+        budget, block_size = self._capacity.prefill_tokens, self._capacity.block_size
+        prompts: list[Sequence] = []
         index = 0
-        while index < len(self.running) or (budget and self._admit(plan)):
+        while index < len(self.running) or (budget and self._admit(plan, prompts)):
             sequence = self.running[index]
             index += 1
-            gap = len(sequence.tokens) - sequence.computed
-            if gap == 1 and sequence.computed:
-                tokens = 1 if self._grow(sequence) else 0
-            else:
-                tokens = min(gap, budget)
+            start, length = sequence.computed, len(sequence.tokens) + sequence.pending
+            if length == sequence.longest:
+                continue
+            if start and length == start + 1:
+                if length > len(sequence.blocks) * block_size and not self._grow(sequence):
+                    break
+                tokens = 1
+            elif tokens := min(length - start, budget):
                 budget -= tokens
-            if tokens:
-                plan.spans.append(Span(sequence, sequence.computed, tokens, int(tokens == gap)))
+                prompts.append(sequence)
+            else:
+                continue
+            logits = int(start + tokens == length)
+            plan.spans.append(Span(sequence, start, tokens, logits))
+            sequence.computed += tokens
+            sequence.pending += logits
+        # Not sooner: a step makes its copies before it computes anything.
+        for sequence in prompts:
+            self._remember(sequence)
         return plan
 
-    def commit(self, span: Span, new_tokens: list[int]) -> None:
-        """Record that `span` ran, and the tokens that were drawn from its logits."""
-        span.sequence.computed = span.start + span.tokens
-        span.sequence.tokens += new_tokens
+    def commit(self, sequence: Sequence, token: int) -> None:
+        """Record the token that was drawn from the sequence's oldest unread logits."""
+        sequence.tokens.append(token)
+        sequence.pending -= 1
 
     def stop(self, sequence: Sequence) -> None:
         """Run it no more and free its cache. It keeps its slot, which may hold unsent tokens."""
@@ -63,35 +80,60 @@ class Scheduler:
             self.slots.give_back([sequence.slot])
             sequence.slot = NO_SLOT
 
-    def _admit(self, plan: Plan) -> bool:
+    def start_over(self) -> None:
+        """Trust nothing in the cache, and expect no token from the plans made so far."""
+        self.blocks = BlockCache(self._capacity.blocks, self._capacity.block_size)
+        self.waiting.extendleft(reversed(self.running))
+        self.running.clear()
+        for sequence in self.waiting:
+            sequence.blocks, sequence.computed, sequence.pending = [], 0, 0
+
+    def _admit(self, plan: Plan, prompts: list[Sequence]) -> bool:
         if not self.waiting:
             return False
         sequence = self.waiting[0]
-        # Blocks for every known token, so that a prompt never stalls half computed.
-        needed = -(-len(sequence.tokens) // self._capacity.block_size)
-        if needed > self.blocks.free or (sequence.slot == NO_SLOT and not self.slots.free):
+        length = len(sequence.tokens) + sequence.pending
+        if length == sequence.longest or (sequence.slot == NO_SLOT and not self.slots.free):
             return False
+        # The last token is always computed, since its logits are needed.
+        prefix = self.blocks.find(sequence.tokens[: length - 1] if self._prefix_cache else [])
+        # Blocks for every known token, so that a prompt never stalls half computed.
+        needed = -(-length // self._capacity.block_size)
+        if not self.blocks.has_room(prefix, needed):
+            return False
+        more = prefix.tokens + SHORTEST_REUSE
+        if self._prefix_cache and more < length:
+            start = sequence.tokens[:more]
+            if any(other.computed >= more and other.tokens[:more] == start for other in prompts):
+                return False  # This step computes more of its prompt, which the next can reuse.
         if sequence.slot == NO_SLOT:
             [sequence.slot] = self.slots.take(1)
             plan.seated.append(sequence)
-        sequence.blocks = self.blocks.take(needed)
+        sequence.blocks, copies = self.blocks.take(prefix, needed)
+        sequence.computed = prefix.tokens
+        self.reused_tokens += prefix.tokens
+        plan.copies += copies
         self.running.append(self.waiting.popleft())
         return True
 
     def _grow(self, sequence: Sequence) -> bool:
-        """Make room for its newest token. False if it was itself the youngest, and had to wait."""
-        if len(sequence.tokens) <= len(sequence.blocks) * self._capacity.block_size:
-            return True
-        if not self.blocks.free:
+        """Give it one more block. False if it was itself the youngest, and had to wait."""
+        # Preempting a sequence frees nothing if it shares all of its blocks.
+        while not self.blocks.free:
             youngest = self.running.pop()
             self._free_cache(youngest)
             self.waiting.appendleft(youngest)
             if youngest is sequence:
                 return False
-        sequence.blocks += self.blocks.take(1)
+        sequence.blocks.append(self.blocks.take_one())
         return True
 
+    def _remember(self, sequence: Sequence) -> None:
+        if self._prefix_cache:
+            self.blocks.remember(sequence.blocks, sequence.tokens[: sequence.computed])
+
     def _free_cache(self, sequence: Sequence) -> None:
+        self._remember(sequence)
         self.blocks.give_back(sequence.blocks)
         sequence.blocks = []
         sequence.computed = 0

@@ -61,10 +61,13 @@ def attach(
         convention = detect(step_name, callee, Overrides.from_parameters(overrides), size)
         capacity_for(convention, callee, settings.limits)
         parameters = settings.limits.to_parameters() | dict(overrides)
+        if settings.in_process:
+            (version / configs.STEP_FOLDER).symlink_to(graphs[0].parent.resolve())
+            step_name = graphs[0].name
         text = configs.generation_config(settings, step_name, device, parameters, gpu)
-        (version.parent / CONFIG_FILE).write_text(text)
+        (version.parent / CONFIG_FILE).write_text(text, "utf-8")
         if bundle:
-            bundle_packages(version, device, reads_configs=True)
+            bundle_packages(version, device, "text", "configs")
     return convention
 
 

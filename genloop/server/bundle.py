@@ -4,6 +4,7 @@ import shutil
 import sys
 from importlib import metadata
 from pathlib import Path
+from typing import Literal
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -28,11 +29,11 @@ sys.path.insert(0, str(Path(__file__).with_name("{folder}")))
 
 
 def bundle_packages(
-    version: Path, device: DeviceKind, reads_configs: bool = False, runs_graph: bool = False
+    version: Path, device: DeviceKind, *jobs: Literal["text", "configs", "graph"]
 ) -> None:
-    """Copy the packages installed here to a version folder. CUDA itself stays the server's."""
-    needed = ["msgspec", _provider("onnxruntime", device) if runs_graph else "tokenizers"]
-    needed += ["tritonclient[grpc]"] if reads_configs else []
+    """Copy what those jobs need from this environment. CUDA itself stays the server's."""
+    packages = {"text": "tokenizers", "configs": "tritonclient[grpc]"}
+    needed = ["msgspec", *(packages.get(job) or _provider("onnxruntime", device) for job in jobs)]
     needed += [_provider("cupy", device)] if device == "cuda" else []
     destination = version / _FOLDER
     ignore = shutil.ignore_patterns("__pycache__")

@@ -11,7 +11,8 @@ from tritonclient.grpc import model_config_pb2
 from genloop.errors import SetupError
 from genloop.limits import DEFAULT_MAX_QUEUE, Limits
 from genloop.manifest import Backend, Callee, DeviceKind, StepManifest
-from genloop.wire import step, vllm
+from genloop.wire import step as step_wire
+from genloop.wire import vllm
 from genloop.wire.tensor import Signature
 
 GENERATION_SOURCE = """\
@@ -30,6 +31,8 @@ from genloop.triton.onnx_model import OnnxModel
 
 TritonPythonModel = OnnxModel
 """
+STEP_FOLDER = "step"
+"""Inside the version folder of a generation model that runs its network itself."""
 DEVICE_INPUTS = "FORCE_CPU_ONLY_INPUT_TENSORS"
 """Unless this parameter is "no", Triton copies a Python model's device inputs to the host."""
 
@@ -39,11 +42,14 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What goes in the configs, and so can change without exporting again."""
+    """What can change without exporting the weights again."""
 
     name: str = vllm.DEFAULT_NAME
     limits: Limits = Limits()
     max_queue: int = DEFAULT_MAX_QUEUE
+    in_process: bool = False
+    prefix_cache: bool = True
+    profile: bool = False
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -58,13 +64,16 @@ class Settings:
 
 
 def generation_config(
-    settings: Settings,
-    step_name: str,
-    device: DeviceKind,
-    parameters: Mapping[str, str],
-    gpu: int = 0,
+    settings: Settings, step: str, device: DeviceKind, parameters: Mapping[str, str], gpu: int = 0
 ) -> str:
-    parameters = {"step_model": step_name, "max_queue": str(settings.max_queue), **parameters}
+    """`step` is the step model's name, or in process the name of its graph in STEP_FOLDER."""
+    parameters = {
+        **({"step_file": f"{STEP_FOLDER}/{step}"} if settings.in_process else {"step_model": step}),
+        "max_queue": str(settings.max_queue),
+        "prefix_cache": str(settings.prefix_cache).lower(),
+        "profile": str(settings.profile).lower(),
+        **parameters,
+    }
     config = _python_config(settings.name, vllm.INPUTS, vllm.OUTPUTS, parameters)
     config.model_transaction_policy.decoupled = True
     return as_text(_placed(config, device, gpu))
@@ -74,8 +83,8 @@ def step_config(settings: Settings, model: StepManifest) -> str:
     parameters = settings.limits.to_parameters()
     if model.device == "cuda":
         parameters[DEVICE_INPUTS] = "no"
-    outputs = step.outputs(model.device, model.vocabulary)
-    config = _python_config(settings.step_name, step.INPUTS, outputs, parameters)
+    outputs = step_wire.outputs(model.device, model.vocabulary)
+    config = _python_config(settings.step_name, step_wire.INPUTS, outputs, parameters)
     return as_text(_placed(config, model.device))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -13,9 +14,11 @@ from genloop.device.environment import check_runtime, has_in_place_attention, ru
 from genloop.errors import SetupError
 from genloop.limits import DEFAULT_GPU_STREAMS, Limits
 from genloop.manifest import (
+    Backend,
     DeviceKind,
     GenerationManifest,
     Precision,
+    Quantization,
     StepManifest,
     Target,
     read_manifest,
@@ -46,6 +49,7 @@ class Served:
     precision: Precision | None = None
     tokenizer: str | None = None
     overrides: Mapping[str, str] = field(default_factory=dict)
+    quantization: Quantization | None = None
 
 
 def choose_device(progress: Progress) -> DeviceKind:
@@ -102,20 +106,23 @@ def _make_repository(folder: Path, served: Served, device: DeviceKind, progress:
     check_runtime(device)
     settings, path = served.settings, Path(served.model).expanduser()
     if path.is_file() or path.suffix == ".onnx":
-        if served.precision:
-            raise SetupError("An ONNX file has its own precision. Leave out --dtype.")
+        if served.precision or served.quantization:
+            raise SetupError(
+                "An ONNX file has its own precision. Leave out --dtype and --quantize."
+            )
         progress(f"Reading {path}")
         link_onnx_file(path, folder, settings.step_name, device)
         if not (served.tokenizer or path.with_name("tokenizer.json").exists()):
             raise SetupError(f"There is no tokenizer.json beside {path}. Give --tokenizer.")
         tokenizer = served.tokenizer or str(path.absolute().parent)
         attach(folder, settings.step_name, tokenizer, settings, served.overrides, device)
+        if settings.in_process:
+            shutil.rmtree(folder / settings.step_name)  # A config and a link.
         return
     if served.tokenizer or served.overrides:
         raise SetupError("--tokenizer and --override are for an ONNX file, not a checkpoint.")
-    target = Target(
-        device, served.precision, "python" if has_in_place_attention() else "onnxruntime"
-    )
+    backend: Backend = "python" if has_in_place_attention() else "onnxruntime"
+    target = Target(device, served.precision, backend, served.quantization)
     if target.standard:
         progress(
             f"ONNX Runtime {runtime_version()} is older than 1.32, so the standard graph is used. "
@@ -125,8 +132,10 @@ def _make_repository(folder: Path, served: Served, device: DeviceKind, progress:
     repository.link_repository(cached_export(served.model, target, progress), folder, settings)
 
 
-def _pool_bytes(folder: Path, name: str, step_name: str) -> int:
+def _pool_bytes(folder: Path, name: str, step_name: str | None) -> int:
     """Past the pool, every tensor of every step would cost a cudaMalloc and an IPC handle."""
+    if not step_name:
+        return 0
     if read_manifest(folder / name / repository.VERSION, GenerationManifest).callee:
         return _LARGE_POOL_BYTES
     step = read_manifest(folder / step_name / repository.VERSION, StepManifest)

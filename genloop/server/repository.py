@@ -33,7 +33,7 @@ def write_models(checkpoint: Path, folder: Path, settings: Settings, target: Tar
     generation, step = _version_folders(folder, settings)
     write_source(generation, configs.GENERATION_SOURCE)
     step.mkdir(parents=True)
-    if not target.standard:
+    if not (target.standard or settings.in_process):
         write_source(step, configs.STEP_SOURCE)
     write_export(checkpoint, generation, step, target)
     _write_configs(folder, settings)
@@ -71,13 +71,20 @@ def staging(folder: Path) -> Iterator[Path]:
 def export_repository(
     checkpoint: Path, folder: Path, settings: Settings, target: Target, bundle: bool = False
 ) -> None:
+    if settings.in_process and target.backend == "tensorrt":
+        raise SetupError("--in-process runs ONNX Runtime, so it cannot go with --backend tensorrt.")
+    if settings.in_process and (stale := folder / settings.step_name).exists():
+        raise SetupError(f"{stale} would load the weights a second time. Remove it first.")
     with staging(folder) as staged:
         write_models(checkpoint, staged, settings, target)
-        if bundle:
-            generation, step = _version_folders(staged, settings)
-            bundle_packages(generation, target.device, reads_configs=target.standard)
-            if not target.standard:
-                bundle_packages(step, target.device, runs_graph=True)
+        generation, step = _version_folders(staged, settings)
+        if bundle and settings.in_process:
+            bundle_packages(generation, target.device, "text", "graph")
+        elif bundle and target.standard:
+            bundle_packages(generation, target.device, "text", "configs")
+        elif bundle:
+            bundle_packages(generation, target.device, "text")
+            bundle_packages(step, target.device, "graph")
 
 
 def finish_tensorrt(folder: Path, settings: Settings) -> str | None:
@@ -98,8 +105,13 @@ def link_repository(export: Path, folder: Path, settings: Settings) -> None:
     """Make `folder` a repository of the weights in `export`, under other settings."""
     targets = _version_folders(export, Settings())
     for version, target in zip(_version_folders(folder, settings), targets, strict=True):
-        version.parent.mkdir(parents=True)
-        version.symlink_to(target.absolute())
+        if settings.in_process and version.name == VERSION:
+            version.mkdir(parents=True)
+            for path in target.absolute().iterdir():
+                (version / path.name).symlink_to(path)
+        else:
+            version.parent.mkdir(parents=True, exist_ok=True)
+            version.symlink_to(target.absolute())
     _write_configs(folder, settings)
 
 
@@ -108,15 +120,22 @@ def is_repository(model: str) -> bool:
     return not (folder / "config.json").exists() and any(folder.glob(f"*/{CONFIG_FILE}"))
 
 
-def generation_models(folder: Path) -> dict[str, str]:
-    """The name of each generation model in a repository, with that of its step model."""
+def generation_models(folder: Path) -> dict[str, str | None]:
+    """The name of each generation model in a repository, with that of its step model if any."""
     models = (path.parents[1] for path in sorted(folder.glob(f"*/{VERSION}/{MANIFEST_FILE}")))
-    steps = {model.name: parameters_of(read_config(model)).get("step_model") for model in models}
-    return {name: step for name, step in steps.items() if step}
+    parameters = {model.name: parameters_of(read_config(model)) for model in models}
+    return {
+        name: given.get("step_model")
+        for name, given in parameters.items()
+        if given.keys() & {"step_model", "step_file"}
+    }
 
 
 def _version_folders(folder: Path, settings: Settings) -> tuple[Path, Path]:
-    return folder / settings.name / VERSION, folder / settings.step_name / VERSION
+    generation = folder / settings.name / VERSION
+    if settings.in_process:
+        return generation, generation / configs.STEP_FOLDER
+    return generation, folder / settings.step_name / VERSION
 
 
 def _standard_limits(generation: Path, settings: Settings) -> tuple[Convention, Capacity]:
@@ -130,15 +149,18 @@ def _write_configs(folder: Path, settings: Settings) -> None:
     generation, step = _version_folders(folder, settings)
     model = read_manifest(step, StepManifest)
     settings.limits.check_context(model.context)
-    parameters = {}
+    parameters = settings.limits.to_parameters() if settings.in_process else {}
     if callee := read_manifest(generation, GenerationManifest).callee:
         # As numbers, since a TensorRT plan is built for these and no larger.
         _, capacity = _standard_limits(generation, settings)
         parameters = Limits(capacity.max_context, capacity.max_streams).to_parameters()
         parameters["padding"] = "left"
-        step_config = configs.native_config(settings.step_name, callee, model.device, model.backend)
-    else:
-        step_config = configs.step_config(settings, model)
-    (step.parent / CONFIG_FILE).write_text(step_config)
-    config = configs.generation_config(settings, settings.step_name, model.device, parameters)
+    if not settings.in_process:
+        (step.parent / CONFIG_FILE).write_text(
+            configs.native_config(settings.step_name, callee, model.device, model.backend)
+            if callee
+            else configs.step_config(settings, model)
+        )
+    step_name = GRAPH_FILE if settings.in_process else settings.step_name
+    config = configs.generation_config(settings, step_name, model.device, parameters)
     (generation.parent / CONFIG_FILE).write_text(config)

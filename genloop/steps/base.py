@@ -1,6 +1,6 @@
 """The two seams between the engine and a model."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from genloop.device.base import Array
@@ -8,12 +8,16 @@ from genloop.device.tokens import TokenTable
 from genloop.limits import Capacity
 from genloop.scheduling.plan import Plan
 
-Infer = Callable[[Mapping[str, Array]], Awaitable[Mapping[str, Array]]]
+Infer = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 """Named arrays in, named arrays out: a BLS call, or a session in this process."""
+
+
+Call = Callable[[TokenTable], Array]
+"""Gives the logits that a plan's spans want, in their order, on the host or on a GPU."""
 
 
 class StepModel(Protocol):
     capacity: Capacity
 
-    async def __call__(self, plan: Plan, table: TokenTable) -> Array:
-        """The logits that the plan's spans want, in their order, on the host or on a GPU."""
+    def prepare(self, plan: Plan) -> Call:
+        """Do now what needs no token ids."""

@@ -11,7 +11,7 @@ from genloop.device.base import Array
 from genloop.device.tokens import TokenTable
 from genloop.limits import Capacity
 from genloop.scheduling.plan import Plan, Span
-from genloop.steps.base import Infer
+from genloop.steps.base import Call, Infer
 from genloop.steps.convention import Convention
 from genloop.steps.padded import in_plan_order, pick_logits, token_inputs
 
@@ -28,28 +28,31 @@ class FullSequenceStep:
         self.capacity = capacity
 
     @classmethod
-    async def connect(cls, infer: Infer, convention: Convention, capacity: Capacity) -> Self:
+    def connect(cls, infer: Infer, convention: Convention, capacity: Capacity) -> Self:
         step = cls(infer, convention, capacity)
-        logits = await step._call(np.zeros((1, convention.fixed_length or 2), np.int32), [2])
+        logits = step._call(np.zeros((1, convention.fixed_length or 2), np.int32), [2])
         step.capacity = replace(capacity, vocabulary=logits.shape[1])
         return step
 
-    async def __call__(self, plan: Plan, table: TokenTable) -> Array:
+    def prepare(self, plan: Plan) -> Call:
+        return lambda table: self._run(plan, table)
+
+    def _run(self, plan: Plan, table: TokenTable) -> Array:
         results = []
         for spans in self._group(plan.spans):
             lengths = [*map(_length, spans)]
             width = min(self._width(spans[0]), self.capacity.max_context)
             # What a row holds past its length is some valid id, which serves as padding.
             ids = table.gather([(span.sequence.slot, 0, width) for span in spans])
-            results.append((spans, await self._call(ids.reshape(len(spans), width), lengths)))
+            results.append((spans, self._call(ids.reshape(len(spans), width), lengths)))
         return in_plan_order(plan.spans, results)
 
-    async def _call(self, ids: Array, lengths: list[int]) -> Array:
+    def _call(self, ids: Array, lengths: list[int]) -> Array:
         if missing := (self._convention.fixed_length or ids.shape[1]) - ids.shape[1]:
             ids = module_of(ids).pad(ids, ((0, 0), (0, missing)))
         positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
         mask = positions < np.array(lengths)[:, None]
-        outputs = await self._infer(token_inputs(self._convention, ids, mask, positions))
+        outputs = self._infer(token_inputs(self._convention, ids, mask, positions))
         return pick_logits(outputs[self._convention.logits], ids, [n - 1 for n in lengths])
 
     def _group(self, spans: list[Span]) -> Iterator[list[Span]]:

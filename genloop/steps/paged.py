@@ -2,11 +2,9 @@
 
 import numpy as np
 
-from genloop.device.base import Array
-from genloop.device.tokens import TokenTable
 from genloop.limits import Capacity
 from genloop.scheduling.plan import Plan
-from genloop.steps.base import Infer
+from genloop.steps.base import Call, Infer
 from genloop.wire.step import encode_spans
 
 
@@ -15,11 +13,10 @@ class PagedStep:
         self._infer = infer
         self.capacity = capacity
 
-    async def __call__(self, plan: Plan, table: TokenTable) -> Array:
-        inputs = {
-            "spans": encode_spans(plan.spans),
-            "input_ids": table.gather([(s.sequence.slot, s.start, s.tokens) for s in plan.spans]),
-        }
+    def prepare(self, plan: Plan) -> Call:
+        """The call does not look at the sequences again, so the scheduler may plan on."""
+        inputs = {"spans": encode_spans(plan.spans)}
         if plan.copies:
             inputs["copies"] = np.array(plan.copies, np.int32)
-        return (await self._infer(inputs))["logits"]
+        runs = [(span.sequence.slot, span.start, span.tokens) for span in plan.spans]
+        return lambda table: self._infer(inputs | {"input_ids": table.gather(runs)})["logits"]

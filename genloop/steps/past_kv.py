@@ -14,7 +14,7 @@ from genloop.device.tokens import TokenTable
 from genloop.errors import GenerationError, ModelError
 from genloop.limits import Capacity
 from genloop.scheduling.plan import Plan, Sequence, Span
-from genloop.steps.base import Infer
+from genloop.steps.base import Call, Infer
 from genloop.steps.convention import Convention
 from genloop.steps.padded import batches, in_plan_order, pick_logits, token_inputs
 from genloop.wire.tensor import NUMPY_TYPES
@@ -58,22 +58,25 @@ class PastKvStep:
         self.capacity = capacity
 
     @classmethod
-    async def connect(cls, infer: Infer, convention: Convention, capacity: Capacity) -> Self:
+    def connect(cls, infer: Infer, convention: Convention, capacity: Capacity) -> Self:
         step = cls(infer, convention, capacity)
-        logits, [short] = await step._call([], np.array([[3, 1, 2]], np.int32))
+        logits, [short] = step._call([], np.array([[3, 1, 2]], np.int32))
         step.capacity = replace(capacity, vocabulary=logits.shape[1])
         if not step._padding:
-            await step._find_padding(short)
+            step._find_padding(short)
         return step
 
-    async def __call__(self, plan: Plan, table: TokenTable) -> Array:
+    def prepare(self, plan: Plan) -> Call:
+        return lambda table: self._run(plan, table)
+
+    def _run(self, plan: Plan, table: TokenTable) -> Array:
         # A sequence without blocks has ended.
         self._rows = {sequence: row for sequence, row in self._rows.items() if sequence.blocks}
         results = []
         for spans in self._group(plan.spans):
             ids = table.gather([(span.sequence.slot, span.start, span.tokens) for span in spans])
             past = [self._rows[span.sequence] for span in spans if span.start]
-            logits, rows = await self._call(past, ids.reshape(len(spans), -1))
+            logits, rows = self._call(past, ids.reshape(len(spans), -1))
             self._rows |= zip((span.sequence for span in spans), rows, strict=True)
             results.append((spans, logits))
         return in_plan_order(plan.spans, results)
@@ -88,7 +91,7 @@ class PastKvStep:
         for alike in decoding.values():
             yield from batches(alike, self._convention.max_batch)
 
-    async def _call(self, past: list[_Row], ids: Array) -> tuple[Array, list[_Row]]:
+    def _call(self, past: list[_Row], ids: Array) -> tuple[Array, list[_Row]]:
         """Each row's last logits and its longer cache. `past` is empty at the start of a prompt."""
         convention, (batch, tokens) = self._convention, ids.shape
         lengths = np.array([row.length for row in past] or [0])[:, None]
@@ -96,7 +99,7 @@ class PastKvStep:
         columns = np.arange(width)
         mask = (columns if self._padding == "right" else columns[::-1]) < lengths + tokens
         inputs = token_inputs(convention, ids, mask, lengths + np.arange(tokens))
-        outputs = await self._infer(inputs | self._past_tensors(past, width - tokens))
+        outputs = self._infer(inputs | self._past_tensors(past, width - tokens))
 
         tensors = {name: outputs[present] for name, present in convention.caches.items()}
         for name, tensor in tensors.items():
@@ -144,13 +147,13 @@ class PastKvStep:
         dtype, (_, heads, _, size) = self._convention.inputs[name]
         return np.empty((1, heads, 0, size), NUMPY_TYPES.get(dtype, np.float32))
 
-    async def _find_padding(self, short: _Row) -> None:
+    def _find_padding(self, short: _Row) -> None:
         """Graphs that append to the past want padding on the left, and GroupQueryAttention wants
         it on the right. No signature says which, so see which gives a short row's own logits."""
 
-        async def two_steps(rows: list[_Row]) -> Array:
+        def two_steps(rows: list[_Row]) -> Array:
             for token in (4, 5):
-                logits, rows = await self._call(rows, np.full((len(rows), 1), token, np.int32))
+                logits, rows = self._call(rows, np.full((len(rows), 1), token, np.int32))
             return to_host(logits)[-1].astype(np.float32)
 
         length = min(24, self.capacity.max_context - 2)
@@ -159,14 +162,13 @@ class PastKvStep:
             and self._convention.max_batch != 1
             and self.capacity.max_streams > 1
         ):
-            _, [long] = await self._call([], np.arange(length, dtype=np.int32)[None] % 10)
-            alone = await two_steps([short])
+            _, [long] = self._call([], np.arange(length, dtype=np.int32)[None] % 10)
+            alone = two_steps([short])
             dtype = self._convention.inputs[next(iter(self._convention.caches))].dtype
             for self._padding in ("left", "right"):
                 try:
-                    if (await two_steps([long, short]) - alone).std() <= _TOLERANCE[
-                        dtype
-                    ] * alone.std():
+                    change = (two_steps([long, short]) - alone).std()
+                    if change <= _TOLERANCE[dtype] * alone.std():
                         return
                 except (ModelError, GenerationError) as error:
                     log.info("Padding on the %s was refused: %s", self._padding, error)

@@ -34,6 +34,16 @@ class Detokenizer:
             self._settle(self._pending)
         return delta
 
+    def extend(self, tokens: list[int]) -> str:
+        """What `push` gives for each, joined. Whole characters take one decode for all."""
+        if not self._pending:
+            text = self._tokenizer.decode(self._context + tokens, self._skip_special)
+            if text.startswith(self._context_text) and _REPLACEMENT not in text:
+                before = len(self._context_text)
+                self._settle(self._context_from(self._context + tokens))
+                return text[before:]
+        return "".join(map(self.push, tokens))
+
     def flush(self) -> str:
         """What is still held, with U+FFFD for a character that was cut short."""
         return self._pending_text()[self._given :] if self._pending else ""

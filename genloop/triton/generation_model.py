@@ -2,18 +2,18 @@
 
 import logging
 from collections.abc import Collection
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
 import triton_python_backend_utils as pb_utils
 
-from genloop.device.base import Device
-from genloop.device.environment import check_cupy
-from genloop.device.host import HostDevice
+from genloop.device.choice import open_device
+from genloop.engine.breakdown import Breakdown
 from genloop.engine.loop import Engine
+from genloop.engine.runner import Runner, runner_thread
 from genloop.errors import GenerationError, GenloopError, ModelError, SetupError, UnavailableError
-from genloop.limits import DEFAULT_MAX_QUEUE, Limits, parse_count
+from genloop.limits import DEFAULT_MAX_QUEUE, Limits, parse_count, parse_switch
 from genloop.manifest import GenerationManifest, read_manifest
 from genloop.request import FinishReason, Output, Request
 from genloop.sampling import reference
@@ -22,29 +22,44 @@ from genloop.sampling.fused import FusedSampler
 from genloop.steps.convention import Overrides
 from genloop.text.tokenizer import Tokenizer
 from genloop.triton.instance import Instance, loading
-from genloop.triton.link import StepLink
+from genloop.triton.link import BlsLink, Link, LocalLink
 from genloop.triton.stream import ResponseStream
 from genloop.wire import vllm
 from genloop.wire.report import Report
 
 log = logging.getLogger(__name__)
 
+_DEFAULTS = {"max_queue": str(DEFAULT_MAX_QUEUE), "prefix_cache": "true", "profile": "false"}
+
 
 class GenerationModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading(args) as instance:
             callee = read_manifest(instance.folder, GenerationManifest).callee
-            # A step model of our own has the limits, since it has the cache.
-            more = [*Limits.names(), *Overrides.names()] if callee else []
-            instance.check_stateful(["step_model", "max_queue", *more])
+            in_process = "step_file" in instance.parameters
+            names = ["step_file" if in_process else "step_model", *_DEFAULTS]
+            # The limits belong to whichever model has the cache.
+            names += Limits.names() if callee or in_process else []
+            instance.check_stateful(names + (Overrides.names() if callee else []))
             if not instance.decoupled:
                 raise SetupError(f"{instance.name} must be decoupled in its config.")
-            max_queue = instance.parameters.get("max_queue", str(DEFAULT_MAX_QUEUE))
-            self._max_queue = parse_count("max_queue", max_queue)
+            parameters = _DEFAULTS | instance.parameters
+            self._max_queue = parse_count("max_queue", parameters["max_queue"])
+            self._prefix_cache = parse_switch("prefix_cache", parameters["prefix_cache"])
+            self._breakdown = Breakdown()
+            profiled = parse_switch("profile", parameters["profile"])
+            self._profile = self._breakdown if profiled else None
             self._tokenizer = Tokenizer.load(instance.folder)
-            self._link = StepLink(instance, callee, self._tokenizer.size)
-            self._device, self._sampler = _device_and_sampler(instance.gpu)
-        self._host_fallbacks = _HostFallbacks(instance, self._link.name)
+            self._device = device = open_device(instance.gpu)
+            self._sampler: Sampler = (
+                FusedSampler(cast(Any, device)) if device.is_gpu else reference.sampler
+            )
+            self._thread = runner_thread(device)
+            kind = LocalLink if in_process else BlsLink
+            self._link: Link = self._thread.submit(
+                lambda: kind(instance, callee, self._tokenizer.size, device, self._profile)
+            ).result()
+        self._host_fallbacks = _HostFallbacks(instance)
         self._engine: Engine | None = None
 
     def execute(self, requests: list[Any]) -> None:
@@ -63,6 +78,7 @@ class GenerationModel:
     def finalize(self) -> None:
         if self._engine:
             self._engine.close()
+        self._thread.shutdown()
 
     def _dispatch(self, call: Request | vllm.Cancel | vllm.Describe, sink: "_Sink") -> None:
         self._engine = self._engine or self._start_engine()
@@ -77,6 +93,9 @@ class GenerationModel:
                     step_model=self._link.name,
                     loop_on_gpu=self._device.is_gpu,
                     last_call=self._link.last_call,
+                    steps=self._breakdown.steps,
+                    reused_tokens=self._engine.reused_tokens,
+                    seconds=self._profile.seconds if self._profile else None,
                 )
                 sink.answer(msgspec.json.encode(report).decode(), FinishReason.STOP)
 
@@ -84,16 +103,26 @@ class GenerationModel:
         """Done at the first request: it takes calls to the step model, and Triton allows none
         during `initialize`."""
         try:
-            step = self._link.connect()
+            step = self._thread.submit(self._link.connect).result()
         except ModelError as error:
             raise UnavailableError(str(error)) from error
-        return Engine(
+        runner = Runner(
             step,
             self._device,
             self._sampler,
+            self._thread,
+            self._breakdown,
+            step_is_queued=self._link.queues,
+            on_host_logits=self._host_fallbacks.record,
+        )
+        # Other conventions keep no cache between sequences, and read them while they run.
+        paged = self._link.convention is None
+        return Engine(
+            runner,
             self._tokenizer,
             self._max_queue,
-            self._host_fallbacks.record,
+            prefix_cache=paged and self._prefix_cache,
+            look_ahead=paged and self._device.is_gpu,
         )
 
 
@@ -118,21 +147,11 @@ class _Sink:
         return self._stream.cancelled
 
 
-def _device_and_sampler(gpu: int | None) -> tuple[Device, Sampler]:
-    if gpu is None:
-        return HostDevice(), reference.sample
-    check_cupy()
-    from genloop.device.cuda import CudaDevice
-
-    device = CudaDevice(gpu)
-    return device, FusedSampler(device)
-
-
 class _HostFallbacks:
     """Counts the steps whose logits reached a GPU loop through the host, and says why once."""
 
-    def __init__(self, instance: Instance, step_name: str) -> None:
-        self._step_name = step_name
+    def __init__(self, instance: Instance) -> None:
+        self._step_name = instance.parameters.get("step_model")
         self._logged = False
         # The family must outlive its metric.
         self._family = pb_utils.MetricFamily(

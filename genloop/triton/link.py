@@ -1,16 +1,19 @@
-"""A generation model's link to its step model."""
+"""A generation model's link to its network: through BLS, or in its own process."""
 
-import asyncio
+import logging
+import time
 from collections.abc import Mapping
 
 import numpy as np
 
 from genloop.device.arrays import is_on_gpu
-from genloop.device.base import Array
-from genloop.errors import SetupError
-from genloop.limits import Limits
-from genloop.manifest import Callee
-from genloop.steps.base import StepModel
+from genloop.device.base import Array, Device
+from genloop.device.environment import check_in_place_attention, check_runtime
+from genloop.engine.breakdown import Breakdown
+from genloop.errors import CacheLostError, ModelError, SetupError, untag
+from genloop.limits import Capacity, Limits
+from genloop.manifest import Callee, DeviceKind, StepManifest, read_manifest, require_file
+from genloop.steps.base import Infer, StepModel
 from genloop.steps.convention import Convention, Overrides, capacity_for, detect
 from genloop.steps.full_sequence import FullSequenceStep
 from genloop.steps.paged import PagedStep
@@ -21,46 +24,138 @@ from genloop.triton.tensors import to_tensor
 from genloop.wire.report import Traffic
 from genloop.wire.step import decode_capacity
 
+log = logging.getLogger(__name__)
 
-class StepLink:
+
+class Link:
     """Checks at load all that can be read from files. `connect` does what needs a call."""
 
-    def __init__(self, instance: Instance, callee: Callee | None, tokenizer_size: int) -> None:
+    name: str | None = None
+    convention: Convention | None = None
+    """None for genloop's own graph."""
+    queues = False
+    """Whether a call returns before the GPU has done it."""
+    _capacity: Capacity
+
+    def __init__(self) -> None:
+        self.last_call: list[Traffic] = []
+
+    def connect(self) -> StepModel:
+        if not self.convention:
+            return PagedStep(self._infer, self._capacity)
+        kind = PastKvStep if self.convention.caches else FullSequenceStep
+        return kind.connect(self._infer, self.convention, self._capacity)
+
+    def _detect(self, name: str, callee: Callee, instance: Instance, vocabulary: int) -> Convention:
+        overrides = Overrides.from_parameters(instance.parameters)
+        self.convention = detect(name, callee, overrides, vocabulary)
+        limits = Limits.from_parameters(instance.parameters)
+        self._capacity = capacity_for(self.convention, callee, limits)
+        return self.convention
+
+    def _infer(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        raise NotImplementedError
+
+
+class BlsLink(Link):
+    name: str
+
+    def __init__(
+        self,
+        instance: Instance,
+        callee: Callee | None,
+        vocabulary: int,
+        device: Device,
+        profile: Breakdown | None,
+    ) -> None:
+        super().__init__()
         if "step_model" not in instance.parameters:
             raise SetupError(f"{instance.name} needs the parameter step_model in its config.")
         self.name = instance.parameters["step_model"]
-        self.last_call: list[Traffic] = []
-        self._convention: Convention | None = None
+        self._profile = profile
         self._bf16_inputs: list[str] = []
+        outputs = ["logits", "seconds"] if profile else ["logits"]
         if callee:
             from genloop.wire.config import as_configured, read_config  # Imports gRPC.
 
             callee = as_configured(callee, read_config(instance.folder.parents[1] / self.name))
-            overrides = Overrides.from_parameters(instance.parameters)
-            self._convention = convention = detect(self.name, callee, overrides, tokenizer_size)
-            limits = Limits.from_parameters(instance.parameters)
-            self._capacity = capacity_for(convention, callee, limits)
+            convention = self._detect(self.name, callee, instance, vocabulary)
             self._bf16_inputs = [n for n, t in convention.inputs.items() if t.dtype == "BF16"]
-        outputs = self._convention.outputs if self._convention else ["logits"]
-        self._model = Model(self.name, outputs=outputs, host_outputs=instance.gpu is None)
+            outputs = convention.outputs
+        self._model = Model(self.name, outputs=outputs, host_outputs=not device.is_gpu)
 
     def connect(self) -> StepModel:
-        if not self._convention:
+        if not self.convention:
             answer = Model(self.name, outputs=["capacity"]).blocking(describe=np.array([True]))
-            return PagedStep(self._infer, decode_capacity(answer["capacity"]))
-        arguments = self._infer, self._convention, self._capacity
-        if self._convention.caches:
-            return asyncio.run(PastKvStep.connect(*arguments))
-        return asyncio.run(FullSequenceStep.connect(*arguments))
+            self._capacity = decode_capacity(answer["capacity"])
+        return super().connect()
 
-    async def _infer(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        # On the loop's own thread, which has nothing else to run: handing the call to another
-        # would add two thread switches to every token.
+    def _infer(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
         narrowed = {name: to_tensor(name, inputs[name], "BF16") for name in self._bf16_inputs}
-        outputs = self._model.blocking(inputs, **narrowed)
+        try:
+            outputs = self._model.blocking(inputs, **narrowed)
+        except ModelError as error:
+            if isinstance(cause := untag(str(error)), CacheLostError):
+                raise cause from error
+            raise
+        if self._profile and not self.convention:
+            self._profile.move_to_step(float(outputs.pop("seconds")[0]))
         self.last_call = [
             Traffic(name, arrays is inputs, is_on_gpu(array), array.nbytes)
             for arrays in (inputs, outputs)
             for name, array in arrays.items()
         ]
+        return outputs
+
+
+class LocalLink(Link):
+    """Make it on the thread that will call it."""
+
+    def __init__(
+        self,
+        instance: Instance,
+        callee: Callee | None,
+        vocabulary: int,
+        device: Device,
+        profile: Breakdown | None,
+    ) -> None:
+        super().__init__()
+        self._device = device
+        self._profile = profile
+        kind: DeviceKind = "cuda" if device.is_gpu else "cpu"
+        check_runtime(kind)
+        # Imported here, because they need what has just been checked.
+        from genloop.runtime.host import StepHost
+        from genloop.runtime.plain import PlainSession
+
+        graph = require_file(instance.folder, instance.parameters["step_file"])
+        self._run: Infer
+        if callee:
+            outputs = self._detect(graph.name, callee, instance, vocabulary).outputs
+            session = PlainSession(graph, instance.gpu)
+
+            def run(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+                device.synchronize()  # The session has a CUDA stream of its own.
+                return session(inputs, outputs)
+
+            self._run = run
+            return
+        model = read_manifest(graph.parent, StepManifest)
+        if model.device != kind:
+            raise SetupError(
+                f"{instance.name} was exported for {model.device}, and its instance_group puts it "
+                f"on {kind}. Change that, or export it with --device {kind}."
+            )
+        check_in_place_attention()
+        limits = Limits.from_parameters(instance.parameters)
+        self._run = host = StepHost(graph.parent, model, limits, device)
+        self._capacity, self.queues = host.capacity, device.is_gpu and not profile
+        log.info("%s on %s in %s: %s", instance.name, kind, model.precision, host.capacity)
+
+    def _infer(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        start = time.perf_counter()
+        outputs = self._run(inputs)
+        if self._profile:
+            self._device.synchronize()
+            self._profile.move_to_step(time.perf_counter() - start)
         return outputs

@@ -1,10 +1,12 @@
 """The Triton model that runs the network and keeps its cache."""
 
 import logging
+import time
 from typing import Any
 
 import triton_python_backend_utils as pb_utils
 
+from genloop.device.choice import open_device
 from genloop.device.environment import check_in_place_attention, check_runtime
 from genloop.errors import GenloopError
 from genloop.limits import Limits
@@ -26,7 +28,8 @@ class StepModel:
             check_in_place_attention()
             from genloop.runtime.host import StepHost  # Needs what has just been checked.
 
-            self._host = StepHost(instance.folder, model, limits, instance.gpu or 0)
+            device = open_device((instance.gpu or 0) if model.device == "cuda" else None)
+            self._host = StepHost(instance.folder, model, limits, device)
         log.info(
             "%s on %s in %s: %s", instance.name, model.device, model.precision, self._host.capacity
         )
@@ -34,11 +37,15 @@ class StepModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         # Without batching there is one request a call, and Triton has copied its logits before
         # the next call overwrites them.
-        [request] = requests
+        [request], start = requests, time.perf_counter()
+        # Held to the end, since dropping a device input waits for the GPU.
+        inputs = as_arrays(request.inputs())
         try:
-            outputs = self._host(as_arrays(request.inputs()))
+            outputs = self._host(inputs)
         except GenloopError as error:
             return [error_response(error)]
         requested = request.requested_output_names()
         tensors = [to_tensor(name, array) for name, array in outputs.items() if name in requested]
+        if "seconds" in requested:
+            tensors.append(to_tensor("seconds", time.perf_counter() - start))
         return [pb_utils.InferenceResponse(tensors)]

@@ -1,4 +1,4 @@
-"""What a generation model answers to `describe`, for `genloop doctor`."""
+"""What a generation model answers to `describe`, for `genloop doctor` and `genloop bench`."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,11 @@ class Traffic(NamedTuple):
 
 
 class Report(msgspec.Struct, frozen=True, kw_only=True):
-    step_model: str
+    step_model: str | None
+    """None when the network runs in the generation model's process."""
     loop_on_gpu: bool
     last_call: list[Traffic]
+    steps: int
+    reused_tokens: int
+    seconds: dict[str, float] | None
+    """With the profile on, the time in each phase since the model loaded."""

@@ -28,6 +28,7 @@ def outputs(device: DeviceKind, vocabulary: int) -> Signature:
     return {
         "logits": Tensor("FP16" if device == "cuda" else "FP32", (-1, vocabulary)),
         "capacity": Tensor("STRING"),
+        "seconds": Tensor("FP64"),
     }
 
 

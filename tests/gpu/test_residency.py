@@ -88,8 +88,8 @@ def repository(tmp_path):
 
 def test_only_the_chosen_ids_reach_the_host(copies, repository):
     sizes = copies(repository)
-    # Each id comes down twice: for the scheduler, and in the deferred send of token_ids.
-    assert sum(sizes["to_host"]) == 2 * STREAMS * TOKENS * 4
+    # In the deferred send of token_ids. For the scheduler, the sampler writes pinned memory.
+    assert sum(sizes["to_host"]) == STREAMS * TOKENS * 4
     assert sum(sizes["to_device"]) < LOGIT_BYTES / 100
     assert sum(sizes["on_device"]) >= LOGIT_BYTES
 

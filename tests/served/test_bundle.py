@@ -53,8 +53,9 @@ def test_without_a_bundle_that_server_cannot_load_an_export(tiny, tmp_path, serv
         pass
 
 
-def test_a_bundled_export_runs(tiny, tmp_path, serve_bare):
-    models = export(tiny(), tmp_path / "models", bundle=True)
+@pytest.mark.parametrize("in_process", [False, True])
+def test_a_bundled_export_runs(tiny, tmp_path, serve_bare, in_process):
+    models = export(tiny(), tmp_path / "models", bundle=True, in_process=in_process)
     with serve_bare(models) as server, Client(server.url) as client:
         tokens = client.generate([1, 2], temperature=0).token_ids
     assert tokens == Oracle(tiny()).greedy([1, 2], 16)

@@ -81,3 +81,13 @@ def test_requests_fail_while_the_step_model_is_away_and_work_when_it_is_back(rep
             client.generate("a")
         post(server, "repository/models/genloop_step/load").close()
         assert client.generate("a", seed=1) == expected
+
+
+def test_a_reloaded_step_model_never_yields_tokens_from_its_empty_cache(repository, tiny):
+    prompt, flags = list(range(100)), ["--model-control-mode=explicit", "--load-model=*"]
+    with serve_stock(repository, *flags) as server, Client(server.url) as client:
+        client.generate(prompt)
+        post(server, "repository/models/genloop_step/unload").close()
+        post(server, "repository/models/genloop_step/load").close()
+        assert client.generate(prompt, temperature=0).token_ids == Oracle(tiny()).greedy(prompt, 16)
+    assert "has lost its cache" in server.log.read_text()

@@ -14,7 +14,7 @@ import numpy as np
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
-from genloop.limits import DEFAULT_MAX_QUEUE, Limits
+from genloop.limits import Limits
 from genloop.manifest import Target
 from genloop.server.configs import Settings
 from genloop.server.endpoints import Endpoints
@@ -28,12 +28,14 @@ _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @contextlib.contextmanager
-def serve(checkpoint, device, precision=None, max_queue=DEFAULT_MAX_QUEUE, **limits):
+def serve(checkpoint, device, precision=None, quantization=None, **given):
     # A small cache, so that several servers fit on one GPU.
-    limits = {"max_streams": 16, "max_context": 1024} | limits
-    settings = Settings(limits=Limits(**limits), max_queue=max_queue)
+    given = {"max_streams": 16, "max_context": 1024} | given
+    limits = Limits(**{name: given.pop(name) for name in Limits.names() if name in given})
     precision = precision or ("fp16" if device == "cuda" else None)
-    with launch(Served(str(checkpoint), settings, device, precision), installation()) as running:
+    settings = Settings(limits=limits, **given)
+    served = Served(str(checkpoint), settings, device, precision, quantization=quantization)
+    with launch(served, installation()) as running:
         yield running[0]
 
 
@@ -49,8 +51,10 @@ def serve_repository(folder):
         yield server
 
 
-def export(checkpoint, folder, device="cpu", name="genloop", backend="python", bundle=False):
-    settings = Settings(name=name, limits=Limits(max_streams=16, max_context=1024))
+def export(
+    checkpoint, folder, device="cpu", name="genloop", backend="python", bundle=False, **more
+):
+    settings = Settings(name=name, limits=Limits(max_streams=16, max_context=1024), **more)
     target = Target(device, "fp16" if device == "cuda" else None, backend)
     export_repository(checkpoint, folder, settings, target, bundle)
     return folder

@@ -1,6 +1,5 @@
 """The engine on a pretend network, whose logits depend on all that its cache holds."""
 
-import asyncio
 import contextlib
 import queue
 import threading
@@ -11,7 +10,10 @@ import pytest
 
 from genloop import GenerationError, InvalidRequestError, OverloadedError, UnavailableError
 from genloop.device.host import HostDevice
+from genloop.engine.breakdown import Breakdown
 from genloop.engine.loop import Engine
+from genloop.engine.runner import Runner, runner_thread
+from genloop.errors import CacheLostError
 from genloop.limits import Capacity
 from genloop.request import Options, Request
 from genloop.sampling import reference
@@ -30,10 +32,16 @@ class Network:
         self._capacity, self._logits = capacity, logits
         self._cache = np.zeros((capacity.blocks, capacity.block_size), int)
         self.steps = self.tokens = 0
+        self.lost = False
         self.allowed = threading.Semaphore(10**9)
 
-    async def __call__(self, inputs):
-        await asyncio.to_thread(self.allowed.acquire)
+    def __call__(self, inputs):
+        self.allowed.acquire()
+        if self.lost:
+            self.lost, self._cache[:] = False, 0
+            raise CacheLostError("gone")
+        for source, target, count in inputs.get("copies", ()):
+            self._cache[target, :count] = self._cache[source, :count]
         spans = Spans.decode(inputs["spans"], len(inputs["input_ids"]), self._capacity)
         pieces = np.split(inputs["input_ids"], spans.offsets[1:-1])
         self.steps += 1
@@ -94,11 +102,22 @@ class Recorder:
 
 
 class Rig:
-    def __init__(self, logits, context=64, streams=4, blocks=64, queue=64, tokenizer=TOKENIZER):
-        capacity = Capacity(context, streams, blocks, 4, 8, VOCABULARY)
+    def __init__(
+        self,
+        logits,
+        context=64,
+        streams=4,
+        blocks=64,
+        queue=64,
+        tokenizer=TOKENIZER,
+        size=4,
+        **modes,
+    ):
+        capacity, device = Capacity(context, streams, blocks, size, 8, VOCABULARY), HostDevice()
         self.network = Network(capacity, logits)
         step = PagedStep(self.network, capacity)
-        self.engine = Engine(step, HostDevice(), reference.sample, tokenizer, queue)
+        runner = Runner(step, device, reference.sampler, runner_thread(device), Breakdown())
+        self.engine = Engine(runner, tokenizer, queue, **modes)
 
     def submit(self, prompt="a", sink=None, streaming=True, echo=False, key=None, **options):
         sink = sink or Recorder()
@@ -115,12 +134,12 @@ class Rig:
             allowed.release()
 
 
-@pytest.fixture
-def rig(caplog):
+@pytest.fixture(params=[False, True], ids=["in turn", "looking ahead"])
+def rig(request, caplog):
     rigs = []
 
     def make(logits=chaotic, **limits):
-        rigs.append(Rig(logits, **limits))
+        rigs.append(Rig(logits, **{"look_ahead": request.param} | limits))
         return rigs[-1]
 
     yield make
@@ -222,6 +241,53 @@ def test_a_cache_that_fills_changes_no_token(rig):
     assert tight.network.tokens > roomy.network.tokens  # Some were preempted and computed again.
 
 
+@pytest.mark.parametrize(("size", "blocks"), [(4, 100), (4, 16), (24, 12), (24, 4), (64, 4)])
+def test_shared_prefixes_are_computed_once_and_change_no_token(rig, size, blocks):
+    cases = [
+        {"prompt": [*range(40), *[i] * (i % 4)], "seed": i, "max_tokens": 9} for i in range(12)
+    ]
+    plain, cached = rig(), rig(prefix_cache=True, size=size, blocks=blocks)
+    alone = [plain.submit(**case).result() for case in cases]
+    with cached.limited_to(0):
+        sinks = [cached.submit(**case) for case in cases]
+    assert [sink.result() for sink in sinks] == alone
+    assert cached.network.tokens < plain.network.tokens - 11 * 32
+
+
+@pytest.mark.parametrize("size", [4, 24, 64])
+def test_a_chats_earlier_turns_are_not_computed_again(rig, size):
+    plain, cached, history = rig(), rig(prefix_cache=True, size=size), [9] * 10
+    for _ in range(3):
+        options = {"seed": 1, "max_tokens": 14, "ignore_eos": True}
+        result = cached.submit(history, **options).result()
+        assert result == plain.submit(history, **options).result()
+        history = [*history, *result[1], 5, 6]
+    assert cached.network.tokens <= len(history) + (3 * 16 if size < 64 else 0)
+
+
+def test_streams_are_computed_again_when_the_cache_is_lost(rig):
+    engine = rig(prefix_cache=True)
+    cases = [{"prompt": [1] * 30, "seed": i, "ignore_eos": True} for i in range(3)]
+    alone = [engine.submit(**case).result() for case in cases]
+    steps = engine.network.steps
+    with engine.limited_to(6):
+        sinks = [engine.submit(**case) for case in cases]
+        while engine.network.steps < steps + 6:
+            time.sleep(0.01)
+        engine.network.lost = True
+    assert [sink.result() for sink in sinks] == alone
+    assert not engine.network.lost
+
+
+def test_what_a_failed_step_should_have_cached_is_not_reused(rig):
+    engine = rig(prefix_cache=True, size=64)
+    working, engine.network._cache = engine.network._cache, None
+    with pytest.raises(GenerationError):
+        engine.submit([3] * 30).result()
+    engine.network._cache = working
+    assert engine.submit([3] * 30, seed=1).result() == rig().submit([3] * 30, seed=1).result()
+
+
 def test_unseeded_requests_differ(rig):
     engine = rig()
     assert engine.submit(ignore_eos=True).result() != engine.submit(ignore_eos=True).result()
@@ -268,7 +334,7 @@ def test_cancelling_ends_running_and_queued_requests_and_frees_the_slot(rig, in_
             engine.engine.cancel(KEY)
         assert [sink.result()[2] for sink in sinks] == ["cancelled"] * 2
     assert bystander.result()[2] == "length"
-    assert engine.network.steps <= 3 + 2 + 5
+    assert engine.network.steps <= 4 + 2 + 5
 
 
 def test_a_lagging_sender_merges_tokens_and_its_slot_is_not_reused_under_it(rig):
@@ -290,7 +356,7 @@ def test_a_lagging_sender_merges_tokens_and_its_slot_is_not_reused_under_it(rig)
 
 
 def test_a_first_token_goes_ahead_of_other_streams_waiting_tokens(rig):
-    engine, order = rig(), queue.SimpleQueue()
+    engine, order = rig(look_ahead=False), queue.SimpleQueue()
     gate = threading.Semaphore(0)
 
     class Gated(Recorder):

@@ -5,6 +5,9 @@ import pytest
 
 from genloop import InvalidRequestError
 from genloop.device.arrays import to_host
+from genloop.device.choice import open_device
+from genloop.errors import CacheLostError
+from genloop.export.quantize import BLOCK, quantize
 from genloop.limits import Limits
 from genloop.manifest import StepManifest, Target, read_manifest
 from genloop.runtime.host import StepHost
@@ -13,23 +16,24 @@ from tests.support.checkpoints import TINY, VOCABULARY
 from tests.support.oracle import Oracle
 
 # Of the logits' spread: the mean error allowed in each precision.
-TOLERANCE = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.08}
+TOLERANCE = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.08, "int8": 0.08, "int4": 0.6}
 gpu = pytest.mark.gpu
 
 
 class Stepper:
     """Runs spans of known texts, with each text's blocks in shuffled order."""
 
-    def __init__(self, checkpoint, precision, lengths):
-        device = "cpu" if precision == "fp32" else "cuda"
-        folder = cached_export(str(checkpoint), Target(device, precision)) / "genloop_step" / "1"
+    def __init__(self, checkpoint, precision, lengths, quantization=None):
+        device, gpu = ("cpu", None) if precision == "fp32" else ("cuda", 0)
+        target = Target(device, precision, quantization=quantization)
+        folder = cached_export(str(checkpoint), target) / "genloop_step" / "1"
         limits = Limits(max_context=768, max_streams=6)
-        self.host = StepHost(folder, read_manifest(folder, StepManifest), limits)
+        self.host = StepHost(folder, read_manifest(folder, StepManifest), limits, open_device(gpu))
         random = np.random.default_rng(0)
         self.texts = [random.integers(VOCABULARY, size=length).tolist() for length in lengths]
         self.blocks = random.permutation(self.host.capacity.blocks).reshape(6, -1).tolist()
         self._oracle = Oracle(checkpoint)
-        self._tolerance = TOLERANCE[precision]
+        self._tolerance = TOLERANCE[precision] + TOLERANCE.get(quantization, 0)
 
     def check(self, *spans, **inputs):
         """Each span is (text, start, tokens, logits)."""
@@ -68,6 +72,36 @@ def test_ragged_steps_give_the_logits_of_transformers(tiny, name, precision):
     for i in range(3):  # Into the graphs for long contexts.
         stepper.check((2, 511 + i, 1, 1), (1, 13 + i, 1, 1))
     stepper.check((0, 6, 1, 1))
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+@pytest.mark.parametrize("name", ["gpt2", "llama3-tied-sharded", "llama-biased-linear-rope"])
+def test_quantized_logits_stay_near(tiny, name, precision, quantization):
+    stepper = Stepper(tiny(name), precision, [9, 41], quantization)
+    stepper.check((0, 0, 7, 1), (1, 0, 40, 1))
+    stepper.check((0, 7, 1, 1), (1, 40, 1, 1))
+    stepper.check((0, 8, 1, 1))
+
+
+@pytest.mark.parametrize(("bits", "error"), [(8, 0.006), (4, 0.09)])
+def test_quantized_weights_are_within_rounding(bits, error):
+    matrix = np.random.default_rng(0).normal(size=(50, 3 * BLOCK - 5))
+    matrix[0] = 0
+    levels, scales = quantize(matrix, bits)
+    if bits == 4:
+        levels = np.stack([levels & 15, levels >> 4], axis=-1).reshape(50, 3, BLOCK)
+    restored = ((levels - 2.0 ** (bits - 1)) * scales[..., None]).reshape(50, -1)[:, :-5]
+    assert not restored[0].any()
+    assert (restored - matrix).std() < error
+
+
+def test_a_text_that_the_cache_never_held_cannot_be_continued_or_copied(tiny):
+    stepper = Stepper(tiny(), "fp32", lengths=[9, 9, 9])
+    stepper.check((0, 0, 5, 1))
+    with pytest.raises(CacheLostError):
+        stepper.check((0, 5, 1, 1), (1, 5, 1, 1))
+    with pytest.raises(CacheLostError):
+        stepper.check((0, 5, 1, 1), copies=[[stepper.blocks[2][0], stepper.blocks[0][0], 5]])
 
 
 def test_cache_past_a_spans_start_is_void(tiny, precision):

@@ -22,8 +22,9 @@ def runner(device, sampler):
         for slot, history in enumerate(histories):
             table[slot, : len(history)] = history
         expected, table = table.copy(), device.adopt(table)
-        tokens, on_device = sampler(device.adopt(logits), draws, table)
-        assert on_device.tolist() == tokens
+        chosen = sampler(draws)(device.adopt(logits), table)
+        tokens = chosen.tokens()
+        assert chosen.on_device.tolist() == [max(token, 0) for token in tokens]
         for draw, token in zip(draws, tokens, strict=True):
             if token != NO_TOKEN:
                 expected[draw.slot, draw.position] = token
@@ -36,7 +37,7 @@ def runner(device, sampler):
 @pytest.fixture
 def sample(device, request):
     if device == "cpu":
-        return runner(HostDevice(), reference.sample)
+        return runner(HostDevice(), reference.sampler)
     cuda = request.getfixturevalue("cuda")
     cuda.activate()
     return runner(cuda, FusedSampler(cuda))
@@ -198,7 +199,7 @@ def test_the_kernel_equals_the_reference(cuda, vocabulary, dtype):
         for slot, history in enumerate(histories)
     ]
     cuda.activate()
-    expected = runner(HostDevice(), reference.sample)(logits, draws, histories)
+    expected = runner(HostDevice(), reference.sampler)(logits, draws, histories)
     assert runner(cuda, FusedSampler(cuda))(logits, draws, histories) == expected
 
 

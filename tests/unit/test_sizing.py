@@ -7,7 +7,14 @@ from genloop.runtime.sizing import CPU, CUDA, size_cache
 
 # 1 KiB of cache a token.
 MODEL = StepManifest(
-    device="cuda", precision="fp16", layers=2, kv_heads=2, head_size=64, vocabulary=9, context=8192
+    device="cuda",
+    precision="fp16",
+    parameters=10**9,
+    layers=2,
+    kv_heads=2,
+    head_size=64,
+    vocabulary=9,
+    context=8192,
 )
 MIB = 2**20
 

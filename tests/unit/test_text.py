@@ -62,6 +62,19 @@ def test_any_tokens_join_to_the_one_shot_decode(prompt, tokens, skip_special):
     assert "".join(pieces) == BYTES.decode(tokens, skip_special)
 
 
+@given(
+    st.sampled_from([BYTES, SENTENCEPIECE]),
+    st.lists(st.lists(st.integers(0, 262) | st.integers(64, 90), max_size=5), min_size=1),
+    st.booleans(),
+)
+def test_text_does_not_depend_on_how_many_tokens_are_read_at_once(tokenizer, runs, skip_special):
+    prompt, *runs = runs
+    detokenizer = Detokenizer(tokenizer, prompt, skip_special)
+    text = "".join([*map(detokenizer.extend, runs), detokenizer.flush()])
+    tokens = [token for run in runs for token in run]
+    assert text == "".join(chunks(tokenizer, prompt, tokens, skip_special=skip_special))
+
+
 WORDS = st.lists(st.sampled_from([*PIECES[256:], "é".encode(), "語".encode(), "🦩".encode()]))
 
 

@@ -1,0 +1,81 @@
+"""The model under load. Its config says how to ask it, so it need not be genloop's."""
+
+import json
+from typing import Any, NamedTuple
+
+from tritonclient.grpc import InferResult, service_pb2
+
+from genloop.bench.workload import Job
+from genloop.client.inspection import describe, model_config
+from genloop.client.protobuf import infer_request
+from genloop.errors import SetupError
+from genloop.wire.config import signature_of
+from genloop.wire.report import Report
+
+
+class Reply(NamedTuple):
+    tokens: int = 0
+    prompt_tokens: int | None = None
+    error: str | None = None
+
+
+class Target:
+    def __init__(self, url: str, name: str) -> None:
+        self.url = url
+        self._name = name
+        config = model_config(url, name)
+        self._inputs = signature_of(config, config.input)
+        self._outputs = signature_of(config, config.output)
+        has_options = bool(self._inputs.keys() & {"sampling_parameters", "max_tokens"})
+        if not (has_options and {"text_input", "stream"} <= self._inputs.keys()):
+            raise SetupError(
+                f"{name} is not a generation model: it needs the inputs text_input, stream, and "
+                f"sampling_parameters or max_tokens, and has {', '.join(self._inputs)}."
+            )
+        self.takes_ids = "input_ids" in self._inputs
+
+    def report(self) -> Report | None:
+        return describe(self.url, self._name) if "describe" in self._inputs else None
+
+    def encode(self, job: Job) -> bytes:
+        is_text = isinstance(job.prompt, str)
+        counters = [name for name in ("token_ids", "num_output_tokens") if name in self._outputs]
+        counts_prompt = is_text and "num_input_tokens" in self._outputs
+        outputs = ["text_output", *counters[:1], *(["num_input_tokens"] if counts_prompt else [])]
+        flags = ["stream", "exclude_input_in_output", *(f"return_{name}" for name in outputs)]
+        inputs: dict[str, Any] = {
+            **({"text_input": [job.prompt]} if is_text else {"input_ids": job.prompt}),
+            **{name: [True] for name in flags if name in self._inputs},
+            **self._option_inputs(dict(job.options)),
+        }
+        if missing := inputs.keys() - self._inputs.keys():
+            raise SetupError(f"{self._name} has no input {', '.join(sorted(missing))}.")
+        try:
+            request = infer_request(self._name, self._inputs, inputs, outputs)
+        except (ValueError, OverflowError) as error:
+            raise SetupError(f"A prompt or an option does not fit its tensor: {error}") from None
+        return bytes(request.SerializeToString())
+
+    def _option_inputs(self, options: dict[str, Any]) -> dict[str, list[Any]]:
+        if "sampling_parameters" in self._inputs:
+            return {"sampling_parameters": [json.dumps(options)]}
+        # TensorRT-LLM's dialect, which has other ways to say these two.
+        if options.pop("ignore_eos", False):
+            name = "min_tokens" if "min_tokens" in self._inputs else "min_length"
+            options[name] = options["max_tokens"]
+        if options["temperature"] == 0:
+            options |= {"temperature": 1, "top_k": 1}
+        return {name: v if isinstance(v, list) else [v] for name, v in options.items()}
+
+
+def decode(data: bytes) -> Reply:
+    message = service_pb2.ModelStreamInferResponse.FromString(data)
+    if message.error_message:
+        return Reply(error=message.error_message)
+    if not message.infer_response.outputs:
+        return Reply()
+    names = ("token_ids", "num_output_tokens", "num_input_tokens")
+    ids, count, prompt = map(InferResult(message.infer_response).as_numpy, names)
+    # A model that counts nothing is taken to send a token a response.
+    tokens = ids.size if ids is not None else 1 if count is None else int(count.sum())
+    return Reply(tokens, None if prompt is None else int(prompt.flat[0]))

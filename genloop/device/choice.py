@@ -1,0 +1,14 @@
+"""The device for a Triton instance."""
+
+from genloop.device.base import Device
+from genloop.device.environment import check_cupy
+from genloop.device.host import HostDevice
+
+
+def open_device(gpu: int | None) -> Device:
+    if gpu is None:
+        return HostDevice()
+    check_cupy()
+    from genloop.device.cuda import CudaDevice
+
+    return CudaDevice(gpu)

@@ -1,0 +1,100 @@
+"""The step graph under ONNX Runtime, with no server, and what the card itself can do."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from contender import Figures, Work, median_seconds
+from weights import weights_read
+
+from genloop.manifest import StepManifest, read_manifest
+from genloop.request import Options
+from genloop.sampling.base import Draw
+from genloop.server.cache import cached_export
+from genloop.wire.step import Spans
+
+
+def exported(work: Work) -> tuple[Path, StepManifest]:
+    folder = cached_export(str(work.checkpoint), work.target) / "genloop_step/1"
+    return folder, read_manifest(folder, StepManifest)
+
+
+def step(work: Work) -> Iterator[Figures]:
+    return _on_gpu(work) if work.on_gpu else _on_cpu(work)
+
+
+def spans(rows: int, start: int, tokens: int, width: int = 1) -> Spans:
+    starts, counts, logits = np.repeat([[start], [tokens], [1]], rows, axis=1).astype(np.int32)
+    return Spans(starts, counts, logits, np.arange(rows * width, dtype=np.int32).reshape(rows, -1))
+
+
+def _on_cpu(work: Work) -> Iterator[Figures]:
+    from genloop.runtime.cpu import CpuRuntime
+
+    folder, model = exported(work)
+    runtime = CpuRuntime(folder, model, work.limits(model.cache_bytes_per_token))
+
+    def generate(rows: int) -> None:
+        ids, start = work.prompts(rows), 0
+        for _ in range(work.tokens):
+            logits = runtime.step(ids.ravel().astype(np.int32), spans(rows, start, ids.shape[1]))
+            ids, start = logits.argmax(axis=1)[:, None], start + ids.shape[1]
+
+    generate(1)
+    yield {}
+    for rows in (1, work.batch):
+        seconds = median_seconds(lambda rows=rows: generate(rows), 5)
+        yield {f"tokens_per_second_{rows}": rows * work.tokens / seconds}
+
+
+def _on_gpu(work: Work) -> Iterator[Figures]:
+    import cupy
+
+    from genloop.device.cuda import CudaDevice
+    from genloop.runtime.cuda import CudaRuntime
+    from genloop.sampling.fused import FusedSampler
+
+    folder, model = exported(work)
+    device = CudaDevice()
+    runtime = CudaRuntime(folder, model, work.limits(model.cache_bytes_per_token), device)
+    sampler = FusedSampler(device)
+
+    def ids(count: int) -> Any:
+        return cupy.asarray(np.random.default_rng().integers(256, size=count, dtype=np.int32))
+
+    def milliseconds(action: Callable[[], object], times: int = 1) -> float:
+        def run() -> None:
+            for _ in range(times):
+                action()
+            device.synchronize()
+
+        run()
+        return 1000 * median_seconds(run, 0.2) / times
+
+    # A cache of zeros would be faster than a real one.
+    for row in range(runtime.capacity.blocks):
+        runtime.step(ids(256), spans(1, 0, 256)._replace(blocks=np.array([[row]], np.int32)))
+    device.synchronize()
+    yield {}
+
+    for rows, context in ((1, 200), (64, 200), (256, 200), (1, 2000)):
+        runtime.step(ids(rows), spans(rows, context, 1, width=context // 256 + 1))
+        yield {f"step_ms_{rows}_at_{context}": milliseconds(runtime.replay)}
+
+    source, target = (device.empty((1 << 28,), np.float32) for _ in range(2))
+    source[:] = cupy.arange(source.size, dtype=np.float32)
+    bandwidth = 2 * source.nbytes / milliseconds(lambda: device.copy(target, source), 10) * 1000
+    yield {
+        "card": cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(),
+        "bytes_per_second": bandwidth,
+        "floor_ms": 1000 * 2 * weights_read(work.shape) / bandwidth,
+    }
+
+    options, table = Options(top_k=50, top_p=0.9), device.zeros((64, 2), np.int32)
+    for rows in (1, 64):
+        scores = np.random.default_rng().normal(0, 3, (rows, model.vocabulary))
+        logits = cupy.asarray(scores.astype(np.float16))
+        sample = sampler([Draw(row, 1, 1, options, seed=row) for row in range(rows)])
+        each = milliseconds(lambda sample=sample, logits=logits: sample(logits, table), 100)
+        yield {f"sampler_us_{rows}": 1000 * each}
