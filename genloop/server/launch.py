@@ -4,9 +4,9 @@ import contextlib
 import os
 import shutil
 import tempfile
-import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 
 from genloop.device.driver import gpu_count
@@ -148,5 +148,6 @@ def _new_log() -> Path:
     folder = cache_folder() / "logs"
     folder.mkdir(parents=True, exist_ok=True)
     for old in sorted(folder.glob("triton-*.log"))[: 1 - _KEPT_LOGS]:
-        old.unlink(missing_ok=True)
-    return folder / f"triton-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+        if not Path("/proc", old.stem.rpartition("-")[2]).exists():  # Its launcher has ended.
+            old.unlink(missing_ok=True)
+    return folder / f"triton-{datetime.now():%Y%m%d-%H%M%S-%f}-{os.getpid()}.log"

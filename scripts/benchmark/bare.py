@@ -33,7 +33,7 @@ def _on_cpu(work: Work) -> Iterator[Figures]:
     from genloop.runtime.cpu import CpuRuntime
 
     folder, model = exported(work)
-    runtime = CpuRuntime(folder, model, work.limits(model.cache_bytes_per_token))
+    runtime = CpuRuntime(folder, model, work.limits)
 
     def generate(rows: int) -> None:
         ids, start = work.prompts(rows), 0
@@ -57,7 +57,7 @@ def _on_gpu(work: Work) -> Iterator[Figures]:
 
     folder, model = exported(work)
     device = CudaDevice()
-    runtime = CudaRuntime(folder, model, work.limits(model.cache_bytes_per_token), device)
+    runtime = CudaRuntime(folder, model, work.limits, device)
     sampler = FusedSampler(device)
 
     def ids(count: int) -> Any:

@@ -1,7 +1,6 @@
 """The work that every contender is given, and the process that each runs in."""
 
 import multiprocessing
-import os
 import statistics
 import sys
 import time
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from weights import cached_a_token, weight_count
 
 from genloop.limits import Limits
 from genloop.manifest import DeviceKind, Target
@@ -42,12 +42,20 @@ class Work:
     def batch(self) -> int:
         return 64 if self.on_gpu else 8
 
-    def limits(self, cache_bytes_per_token: int) -> Limits:
+    @property
+    def limits(self) -> Limits:
         """No more cache than the work needs, since the contenders share one card."""
         if not self.on_gpu:
             return Limits(max_context=max(128, 2 * self.tokens))
         tokens = 256 * -(-2 * self.tokens // 256) * 256
-        return Limits(max_streams=256, cache_memory=tokens * cache_bytes_per_token)
+        return Limits(max_streams=256, cache_memory=2 * tokens * cached_a_token(self.shape))
+
+    @property
+    def memory(self) -> int:
+        """About what a contender takes."""
+        if not self.on_gpu:
+            return 8 * weight_count(self.shape) + (1 << 29)
+        return 2 * weight_count(self.shape) + (self.limits.cache_memory or 0) + (2 << 30)
 
     def prompts(self, count: int) -> Any:
         return np.random.default_rng().integers(256, size=(count, self.tokens))
@@ -112,7 +120,6 @@ def median_seconds(action: Callable[[], object], budget: float, least: int = 3) 
 
 
 def _run(stages: Stages, work: Work, pipe: Connection) -> None:
-    os.environ["GENLOOP_CACHE"] = str(work.folder / "cache")
     running = stages(work)
     try:
         pipe.send(next(running))

@@ -48,8 +48,7 @@ def in_process(work: Work) -> Iterator[Figures]:
 
 @contextlib.contextmanager
 def serving(work: Work, name: str, with_loops: bool = False, **switches: bool) -> Iterator[Server]:
-    _, model = exported(work)
-    settings = Settings(limits=work.limits(model.cache_bytes_per_token), **switches)
+    settings = Settings(limits=work.limits, **switches)
     folder = work.folder / name
     link_repository(cached_export(str(work.checkpoint), work.target), folder, settings)
     if with_loops:

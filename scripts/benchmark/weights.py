@@ -1,6 +1,7 @@
 """Random weights in the shapes of real models."""
 
 import json
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -62,11 +63,19 @@ def write_checkpoint(shape: str, folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
+def weight_count(shape: str) -> int:
+    return sum(math.prod(dims) for shapes in _shards(shape) for dims in shapes.values())
+
+
 def weights_read(shape: str) -> int:
     """By one step, which reads only a row of an untied embedding."""
     _, hidden, *_, vocabulary, tied = SHAPES[shape]
-    count = sum(int(np.prod(dims)) for shapes in _shards(shape) for dims in shapes.values())
-    return count if tied else count - vocabulary * hidden
+    return weight_count(shape) - (0 if tied else vocabulary * hidden)
+
+
+def cached_a_token(shape: str) -> int:
+    layers, hidden, heads, kv_heads, *_ = SHAPES[shape]
+    return 2 * layers * kv_heads * hidden // heads
 
 
 def _shards(shape: str) -> Iterator[Shapes]:

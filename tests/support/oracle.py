@@ -35,11 +35,14 @@ class Oracle:
         return logits.max(axis=1) - logits[np.arange(len(tokens)), tokens]
 
     def check_greedy(self, device, prompt, tokens, max_tokens):
-        """Exact in fp32. In half precision a token may differ only where two nearly tie."""
-        if device == "cpu":
-            assert tokens == self.greedy(prompt, max_tokens)
-        else:
-            assert self.regrets(prompt, tokens).max() <= NEAR_TIE
+        """Exact in fp32. In half precision a token may differ only where two nearly tie.
+
+        One pass over the whole text proves what `greedy` would, many times faster.
+        """
+        assert self.regrets(prompt, tokens).max() <= (0 if device == "cpu" else NEAR_TIE)
+        ends = np.isin(tokens, self._model.generation_config.eos_token_id)
+        assert not ends[:-1].any()
+        assert len(tokens) == max_tokens or (ends[-1] and len(tokens) < max_tokens)
 
 
 NEAR_TIE = 0.15
