@@ -14,7 +14,7 @@ from genloop.errors import (
     SetupError,
     UnavailableError,
 )
-from genloop.request import FinishReason
+from genloop.request import FinishReason, Logprob
 
 if TYPE_CHECKING:
     from genloop.client import AsyncClient, AsyncStream, Chunk, Client, Completion, Stream
@@ -30,6 +30,7 @@ __all__ = [
     "GenerationError",
     "GenloopError",
     "InvalidRequestError",
+    "Logprob",
     "OverloadedError",
     "SetupError",
     "Stream",

@@ -1,7 +1,7 @@
 """What a generation is asked to do, and what comes of it."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from genloop.errors import InvalidRequestError
@@ -9,9 +9,18 @@ from genloop.errors import InvalidRequestError
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
+MAX_BIASES = 1024
+MAX_BAD_WORDS = 1024
+MAX_LOGPROBS = 20
+MAX_N = 128
+UNLIMITED = 2**63 - 1
+LOWEST_LOGPROB = -9999.0
+"""Stands for anything lower, since JSON has no infinity."""
 
 _RANGES: dict[str, tuple[float, float]] = {
-    "max_tokens": (1, 2**63 - 1),
+    "n": (1, MAX_N),
+    "logprobs": (0, MAX_LOGPROBS),
+    "max_tokens": (1, UNLIMITED),
     "min_tokens": (0, 2**63 - 1),
     "temperature": (0, 1e6),
     "top_k": (-1, 2**63 - 1),
@@ -53,6 +62,10 @@ class Options:
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    n: int = 1
+    logprobs: int | None = None
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    bad_words: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -67,11 +80,17 @@ class Options:
             )
         for what, size, limit in (
             ("the number of strings in stop", len(self.stop), MAX_STOP_STRINGS),
-            ("the length of a stop string", max(map(len, self.stop), default=0), MAX_STOP_LENGTH),
+            ("the length of a stop string", _longest(self.stop), MAX_STOP_LENGTH),
             ("the number of stop_token_ids", len(self.stop_token_ids), MAX_STOP_TOKEN_IDS),
+            ("the number of entries in logit_bias", len(self.logit_bias), MAX_BIASES),
+            ("the number of bad_words", len(self.bad_words), MAX_BAD_WORDS),
+            ("the length of one of bad_words", _longest(self.bad_words), MAX_STOP_LENGTH),
         ):
             if size > limit:
                 raise InvalidRequestError(f"{what} is {size}; the limit is {limit}")
+        for bias in self.logit_bias.values():
+            if not -100 <= bias <= 100:
+                raise InvalidRequestError(f"logit_bias must be from -100 to 100, not {bias}")
 
     @property
     def greedy(self) -> bool:
@@ -83,23 +102,56 @@ class Options:
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
-    """One generation, whichever dialect it arrived in."""
+class Chat:
+    """A prompt that the checkpoint's template has yet to make."""
 
-    prompt: str | list[int]
-    options: Options = Options()
-    streaming: bool = False
-    echo_prompt: bool = False
-    cancel_key: str | None = None
+    messages: list[dict[str, Any]]
+    variables: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
+class Request:
+    """One prompt and what to do with it, whichever dialect it arrived in."""
+
+    prompt: str | list[int] | Chat
+    options: Options = field(default_factory=Options)
+    streaming: bool = False
+    echo_prompt: bool = False
+    cancel_key: str | None = None
+    end_ids: tuple[int, ...] | None = None
+    """In place of the model's own."""
+    keep_logits: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """How likely the model found a token, before any option changed its scores."""
+
+    token_id: int
+    text: str
+    logprob: float
+    rank: int
+    """1 for the likeliest."""
+    top: tuple["Logprob", ...] = ()
+    """For a chosen token, the likeliest ones at its position."""
+
+
+@dataclass(slots=True)
 class Output:
-    """One response: what a generation has made since its last one."""
+    """What a sequence has made since its last output."""
 
     text: str
     token_ids: Any
     """An INT32 array, on the device where the loop runs. Valid only while it is being sent."""
     prompt_length: int
     finish_reason: FinishReason | None
-    """Set on the last output, and on no other."""
+    """Set on a sequence's last output, and on no other."""
+    index: int = 0
+    logprobs: list[Logprob] = field(default_factory=list)
+    cumulative_logprob: float = 0.0
+    logits: list[Any] = field(default_factory=list)
+    """An FP32 row a token, on the device where the loop runs."""
+
+
+def _longest(texts: tuple[str, ...]) -> int:
+    return max(map(len, texts), default=0)

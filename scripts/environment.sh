@@ -44,7 +44,7 @@ install_with_uv() {
 prepare() {
   local runtime extras stamp python
   runtime=$(runtime_extra)
-  extras=$(IFS=,; echo "server,$runtime${*:+,$*}")
+  extras=$(IFS=,; echo "server,openai,$runtime${*:+,$*}")
   # The stamp is written last, so an interrupted install is taken up again.
   stamp=$venv/.installed-$extras-$({ echo "$root"; cat "$root/pyproject.toml"; } | cksum | cut -d' ' -f1)
   if [[ ! -e $stamp ]]; then

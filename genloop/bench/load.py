@@ -70,7 +70,7 @@ class Load:
         traces = [trace for run in runs for trace in run.traces]
         jobs = [job for first in range(count) for lane in lanes[first::count] for job in lane.jobs]
         traces = [
-            trace if isinstance(job.prompt, str) else trace._replace(prompt_tokens=len(job.prompt))
+            trace._replace(prompt_tokens=len(job.prompt)) if isinstance(job.prompt, list) else trace
             for trace, job in zip(traces, jobs, strict=True)
         ]
         return Run(traces, max(run.client_load for run in runs))

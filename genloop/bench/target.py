@@ -8,7 +8,9 @@ from tritonclient.grpc import InferResult, service_pb2
 from genloop.bench.workload import Job
 from genloop.client.inspection import describe, model_config
 from genloop.client.protobuf import infer_request
+from genloop.client.question import chat_input, prompt_input
 from genloop.errors import SetupError
+from genloop.request import Chat
 from genloop.wire.config import signature_of
 from genloop.wire.report import Report
 
@@ -20,8 +22,9 @@ class Reply(NamedTuple):
 
 
 class Target:
-    def __init__(self, url: str, name: str) -> None:
+    def __init__(self, url: str, name: str, token_ids: bool = False) -> None:
         self.url = url
+        self._counter = "token_ids" if token_ids else "num_output_tokens"
         self._name = name
         config = model_config(url, name)
         self._inputs = signature_of(config, config.input)
@@ -32,19 +35,24 @@ class Target:
                 f"{name} is not a generation model: it needs the inputs text_input, stream, and "
                 f"sampling_parameters or max_tokens, and has {', '.join(self._inputs)}."
             )
+        if token_ids and "token_ids" not in self._outputs:
+            raise SetupError(f"{name} has no output token_ids.")
         self.takes_ids = "input_ids" in self._inputs
 
     def report(self) -> Report | None:
         return describe(self.url, self._name) if "describe" in self._inputs else None
 
     def encode(self, job: Job) -> bytes:
-        is_text = isinstance(job.prompt, str)
-        counters = [name for name in ("token_ids", "num_output_tokens") if name in self._outputs]
-        counts_prompt = is_text and "num_input_tokens" in self._outputs
-        outputs = ["text_output", *counters[:1], *(["num_input_tokens"] if counts_prompt else [])]
+        counter = [self._counter] if self._counter in self._outputs else []
+        counts_prompt = not isinstance(job.prompt, list) and "num_input_tokens" in self._outputs
+        outputs = ["text_output", *counter, *(["num_input_tokens"] if counts_prompt else [])]
         flags = ["stream", "exclude_input_in_output", *(f"return_{name}" for name in outputs)]
         inputs: dict[str, Any] = {
-            **({"text_input": [job.prompt]} if is_text else {"input_ids": job.prompt}),
+            **(
+                chat_input(job.prompt.messages, None)
+                if isinstance(job.prompt, Chat)
+                else prompt_input(job.prompt)
+            ),
             **{name: [True] for name in flags if name in self._inputs},
             **self._option_inputs(dict(job.options)),
         }

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from genloop.client.prompts import Line
 from genloop.errors import SetupError
+from genloop.request import Chat
 
 # Every vocabulary has this many, so no tokenizer is needed.
 _IDS = range(256)
@@ -33,7 +34,7 @@ class Lengths(NamedTuple):
 
 
 class Job(NamedTuple):
-    prompt: str | list[int]
+    prompt: str | list[int] | Chat
     options: Mapping[str, Any]
 
 

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from genloop.cli import bench, doctor, serving, writing
+from genloop.cli import bench, chat, doctor, generating, serving, writing
 from genloop.errors import GenloopError
 
 app = typer.Typer(
@@ -15,8 +15,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (
-    serving.generate,
+    generating.generate,
+    chat.chat,
     serving.serve,
+    serving.gateway,
     writing.export,
     writing.attach,
     bench.bench,
@@ -29,8 +31,12 @@ def main() -> None:
     # These unwind as Ctrl-C does, which stops the server and removes partial files.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # nohup's wish stands.
-            signal.signal(number, signal.default_int_handler)
+            signal.signal(number, _interrupt)
     try:
         app(prog_name="genloop")
     except (GenloopError, OSError) as error:
         sys.exit(f"genloop: {' '.join(str(error).split())}")
+
+
+def _interrupt(number: int, _: object) -> None:
+    raise KeyboardInterrupt(number)  # The number tells it from a Ctrl-C.

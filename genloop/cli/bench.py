@@ -22,7 +22,7 @@ from genloop.client.exchange import DEFAULT_URL
 from genloop.client.prompts import Line, read_prompts
 from genloop.errors import SetupError
 from genloop.limits import parse_count
-from genloop.wire.vllm import DEFAULT_NAME
+from genloop.wire.dialects import DEFAULT_NAME
 
 _DEFAULT_CONCURRENCY = "1,4,16"
 _POISSON_SECONDS = 10
@@ -53,6 +53,7 @@ def bench(
     option: Annotated[
         list[str] | None, Option(metavar="KEY=VALUE", help="A sampling option. Repeatable.")
     ] = None,
+    token_ids: Annotated[bool, Option("--token-ids", help="Ask for ids beside the text.")] = False,
     warm_up: Annotated[int, Option(min=0, help="Requests sent first, and not counted.")] = 4,
     ttft_limit: Limit = math.inf,
     tpot_limit: Limit = math.inf,
@@ -81,7 +82,7 @@ def bench(
         flags.check_writable(path)
     if plot:
         display.check_plot(plot)
-    target, summaries = Target(url, name), []
+    target, summaries = Target(url, name, token_ids), []
     processes = processes or min(8, max(1, len(os.sched_getaffinity(0)) // 2))
     try:
         with Load(target, processes, timeout) as load:

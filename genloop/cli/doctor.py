@@ -14,7 +14,7 @@ from genloop.doctor.finding import Finding
 from genloop.doctor.repository import check_repository
 from genloop.doctor.server import check_server
 from genloop.errors import GenloopError
-from genloop.wire.vllm import DEFAULT_NAME
+from genloop.wire.dialects import DEFAULT_NAME
 
 _COLOURS = {"ok": "green", "warning": "yellow", "error": "red"}
 

@@ -3,7 +3,7 @@
 import enum
 import os
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 from typer import Option
 
@@ -11,6 +11,7 @@ from genloop.errors import SetupError
 from genloop.limits import Limits, parse_size
 from genloop.manifest import DeviceKind, Precision, Quantization
 from genloop.server.configs import Settings
+from genloop.server.launch import Served
 from genloop.steps.convention import Overrides
 
 
@@ -51,11 +52,25 @@ class BackendChoice(enum.StrEnum):
     tensorrt = "tensorrt"
 
 
+class DialectChoice(enum.StrEnum):
+    vllm = "vllm"
+    trtllm = "trtllm"
+
+
 MODEL_HELP = (
     "A name on the Hugging Face Hub, a checkpoint's folder, an ONNX file or a model repository."
 )
 
 Name = Annotated[str, Option(help="The model's name in Triton.")]
+ChosenName = Annotated[
+    str | None, Option("--name", help="Which of the server's or the repository's models.")
+]
+Url = Annotated[str | None, Option(help="A running server's gRPC address. Default: start one.")]
+Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
+TopK = Annotated[int, Option(help="Draw among this many tokens; 0 is all.")]
+TopP = Annotated[float, Option(help="Draw among the tokens that hold this share.")]
+Seed = Annotated[int | None, Option(help="Makes the draws repeatable.")]
+Dialect = Annotated[DialectChoice, Option(help="Whose tensors the model has.")]
 Device = Annotated[
     DeviceChoice, Option(help="auto is cuda where a GPU and its packages are there.")
 ]
@@ -101,17 +116,29 @@ Bundle = Annotated[
 ]
 
 
-def settings(
-    name: str,
-    max_context: int | None,
-    max_streams: int | None,
-    cache_memory: str | None,
-    max_queue: int,
-    **switches: bool,
-) -> Settings:
+def limits(max_context: int | None, max_streams: int | None, cache_memory: str | None) -> Limits:
     memory = None if cache_memory is None else parse_size("--cache-memory", cache_memory)
-    limits = Limits(max_context, max_streams, memory)
-    return Settings(name=name, limits=limits, max_queue=max_queue, **switches)
+    return Limits(max_context, max_streams, memory)
+
+
+def served(
+    model: str,
+    device: DeviceChoice,
+    dtype: DtypeChoice,
+    quantize: QuantizeChoice,
+    tokenizer: str | None,
+    override: list[str] | None,
+    **settings: Any,
+) -> Served:
+    return Served(
+        model,
+        Settings(**settings),
+        device.kind,
+        dtype.precision,
+        tokenizer,
+        Overrides.parse(override or []),
+        quantize.quantization,
+    )
 
 
 def check_writable(path: Path) -> None:

@@ -7,14 +7,21 @@ from typer import Argument, Option
 
 from genloop.cli import flags
 from genloop.cli.console import console, progress
-from genloop.cli.flags import BackendChoice, DeviceChoice, DtypeChoice, QuantizeChoice
+from genloop.cli.flags import (
+    BackendChoice,
+    DeviceChoice,
+    DialectChoice,
+    DtypeChoice,
+    QuantizeChoice,
+)
 from genloop.limits import DEFAULT_MAX_QUEUE
 from genloop.manifest import Target
 from genloop.server import repository, source
 from genloop.server.attach import attach as attach_model
+from genloop.server.configs import Settings
 from genloop.server.launch import choose_device
 from genloop.steps.convention import Overrides
-from genloop.wire.vllm import DEFAULT_NAME
+from genloop.wire.dialects import DEFAULT_NAME
 
 
 def export(
@@ -23,6 +30,7 @@ def export(
     ],
     directory: Annotated[Path, Argument(metavar="DIR", help="The model repository to add to.")],
     name: flags.Name = DEFAULT_NAME,
+    dialect: flags.Dialect = DialectChoice.vllm,
     backend: Annotated[
         BackendChoice,
         Option(help="The step model's. python is fastest; the others take a standard graph."),
@@ -40,8 +48,14 @@ def export(
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Write MODEL into a Triton model repository. Exporting for cuda needs no GPU."""
-    switches = {"in_process": in_process, "prefix_cache": prefix_cache}
-    settings = flags.settings(name, max_context, max_streams, cache_memory, max_queue, **switches)
+    settings = Settings(
+        name=name,
+        dialect=dialect.value,
+        limits=flags.limits(max_context, max_streams, cache_memory),
+        max_queue=max_queue,
+        in_process=in_process,
+        prefix_cache=prefix_cache,
+    )
     for_tensorrt = backend is BackendChoice.tensorrt
     kind = device.kind or ("cuda" if for_tensorrt else choose_device(progress))
     target = Target(kind, dtype.precision, backend.value, quantize.quantization)
@@ -62,6 +76,7 @@ def attach(
     step_model: Annotated[str, Argument(help="The model in it that turns token ids into logits.")],
     tokenizer: Annotated[str, Option(help=flags.TOKENIZER_HELP)],
     name: flags.Name = DEFAULT_NAME,
+    dialect: flags.Dialect = DialectChoice.vllm,
     override: flags.Override = None,
     device: Annotated[DeviceChoice, Option(help="auto follows STEP_MODEL.")] = DeviceChoice.auto,
     max_context: flags.MaxContext = None,
@@ -72,7 +87,8 @@ def attach(
     overwrite: flags.Overwrite = False,
 ) -> None:
     """Add a generation model beside STEP_MODEL, and change nothing else."""
-    settings = flags.settings(name, max_context, max_streams, cache_memory, max_queue)
+    limits = flags.limits(max_context, max_streams, cache_memory)
+    settings = Settings(name=name, dialect=dialect.value, limits=limits, max_queue=max_queue)
     overrides = Overrides.parse(override or [])
     repository.check_destination(directory, [name], overwrite and name != step_model)
     convention = attach_model(

@@ -9,10 +9,20 @@ import grpc
 from tritonclient.grpc import service_pb2_grpc
 
 from genloop.client import exchange
-from genloop.client.exchange import Event, Exchange, Prompt, SamplingOptions
+from genloop.client.exchange import CLOSE_SECONDS, Event, Exchange, Model
+from genloop.client.question import (
+    Inputs,
+    Messages,
+    Prompt,
+    Question,
+    SamplingOptions,
+    chat_input,
+    completion,
+    prompt_input,
+)
 from genloop.client.results import Chunk, Completion
-from genloop.errors import GenloopError, UnavailableError
-from genloop.wire.vllm import DEFAULT_NAME
+from genloop.errors import UnavailableError
+from genloop.wire.dialects import DEFAULT_NAME
 
 
 class AsyncStream:
@@ -28,12 +38,10 @@ class AsyncStream:
         return self
 
     async def __anext__(self) -> Chunk:
-        if self._ended:
-            raise StopAsyncIteration
-        event = await self._events.get()
-        self._ended = exchange.is_last(event)
-        if isinstance(event, GenloopError):
-            raise event
+        event = None if self._ended else await self._events.get()
+        if not isinstance(event, Chunk):
+            self._ended = True
+            raise event or StopAsyncIteration
         return event
 
     def cancel(self) -> None:
@@ -50,21 +58,45 @@ class AsyncStream:
 class AsyncClient:
     """A connection to a generation model, for the tasks of one event loop."""
 
-    def __init__(self, url: str = exchange.DEFAULT_URL, *, model: str = DEFAULT_NAME) -> None:
-        self._url = url
-        self._model = model
+    def __init__(
+        self, url: str = exchange.DEFAULT_URL, *, model: str = DEFAULT_NAME, token_ids: bool = True
+    ) -> None:
+        """Without `token_ids`, results have none, and a server on a GPU sends them faster."""
+        self._model = Model(url, model)
+        self._with_ids = token_ids
         self._readers: dict[asyncio.Task[None], Exchange] = {}
         self._channel: Any = None
         self._closed = False
 
     async def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Completion:
         """Continue a text or a list of token ids. Cancelling the task cancels the generation."""
-        async with self._start(prompt, options, streaming=False) as stream:
-            return exchange.completion(await anext(stream))
+        async with self._start(prompt_input(prompt), options, streaming=False) as stream:
+            return completion([chunk async for chunk in stream])
 
     def stream(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> AsyncStream:
         """Start continuing a text or a list of token ids. A refusal is raised by the iterator."""
-        return self._start(prompt, options, streaming=True)
+        return self._start(prompt_input(prompt), options, streaming=True)
+
+    async def chat(
+        self,
+        messages: Messages,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> Completion:
+        """Answer a conversation. Without `max_tokens`, the answer runs to its end."""
+        prompt = chat_input(messages, chat_template_kwargs)
+        async with self._start(prompt, options, streaming=False) as stream:
+            return completion([chunk async for chunk in stream])
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> AsyncStream:
+        return self._start(chat_input(messages, chat_template_kwargs), options, streaming=True)
 
     async def close(self) -> None:
         """Cancel what is still running, wait for the server to end it, and disconnect."""
@@ -72,7 +104,7 @@ class AsyncClient:
         for call in self._readers.values():
             call.cancel()
         if self._readers:
-            await asyncio.wait(self._readers, timeout=exchange.CLOSE_SECONDS)
+            await asyncio.wait(self._readers, timeout=CLOSE_SECONDS)
         if self._channel:
             await self._channel.close()
 
@@ -82,19 +114,18 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _start(self, prompt: Prompt, options: Mapping[str, object], streaming: bool) -> AsyncStream:
+    def _start(self, prompt: Inputs, options: Mapping[str, object], streaming: bool) -> AsyncStream:
         if self._closed:
             raise UnavailableError("the client is closed")
         loop = asyncio.get_running_loop()
         if not self._channel:
             # Not before, because a channel belongs to the loop that is running when it is made.
-            self._channel = grpc.aio.insecure_channel(self._url, exchange.CHANNEL_OPTIONS)
+            self._channel = grpc.aio.insecure_channel(self._model.url, exchange.CHANNEL_OPTIONS)
             self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         requests: asyncio.Queue[Any] = asyncio.Queue()
         events: asyncio.Queue[Event] = asyncio.Queue()
-        call = Exchange(
-            self._model, prompt, options, streaming, requests.put_nowait, events.put_nowait
-        )
+        question = Question(prompt, options, streaming, self._with_ids)
+        call = Exchange(self._model, question, requests.put_nowait, events.put_nowait)
         # A task of its own reads to the end: cancelling a task that is in a read cancels the RPC.
         reader = loop.create_task(self._read(call, requests))
         self._readers[reader] = call
@@ -112,6 +143,11 @@ class AsyncClient:
             while request := await requests.get():
                 yield request
 
-        with call.reading(self._url):
+        model, ask = self._model, self._stub.ModelConfig
+        with call.reading():
+            signatures = model.signatures or model.learn(
+                await ask(model.config_request, timeout=CLOSE_SECONDS)
+            )
+            call.begin(*signatures)
             async for response in self._stub.ModelStreamInfer(outgoing()):
                 call.on_response(response)

@@ -11,10 +11,20 @@ import grpc
 from tritonclient.grpc import service_pb2_grpc
 
 from genloop.client import exchange
-from genloop.client.exchange import Event, Exchange, Prompt, SamplingOptions
+from genloop.client.exchange import CLOSE_SECONDS, Event, Exchange, Model
+from genloop.client.question import (
+    Inputs,
+    Messages,
+    Prompt,
+    Question,
+    SamplingOptions,
+    chat_input,
+    completion,
+    prompt_input,
+)
 from genloop.client.results import Chunk, Completion
-from genloop.errors import GenloopError, UnavailableError
-from genloop.wire.vllm import DEFAULT_NAME
+from genloop.errors import UnavailableError
+from genloop.wire.dialects import DEFAULT_NAME
 
 
 class Stream:
@@ -29,12 +39,10 @@ class Stream:
         return self
 
     def __next__(self) -> Chunk:
-        if self._ended:
-            raise StopIteration
-        event = self._events.get()
-        self._ended = exchange.is_last(event)
-        if isinstance(event, GenloopError):
-            raise event
+        event = None if self._ended else self._events.get()
+        if not isinstance(event, Chunk):
+            self._ended = True
+            raise event or StopIteration
         return event
 
     def cancel(self) -> None:
@@ -51,9 +59,12 @@ class Stream:
 class Client:
     """A connection to a generation model, which threads may share."""
 
-    def __init__(self, url: str = exchange.DEFAULT_URL, *, model: str = DEFAULT_NAME) -> None:
-        self._url = url
-        self._model = model
+    def __init__(
+        self, url: str = exchange.DEFAULT_URL, *, model: str = DEFAULT_NAME, token_ids: bool = True
+    ) -> None:
+        """Without `token_ids`, results have none, and a server on a GPU sends them faster."""
+        self._model = Model(url, model)
+        self._with_ids = token_ids
         self._channel = grpc.insecure_channel(url, exchange.CHANNEL_OPTIONS)
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._lock = threading.Lock()
@@ -62,12 +73,33 @@ class Client:
 
     def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Completion:
         """Continue a text or a list of token ids, and return the whole result."""
-        with self._start(prompt, options, streaming=False) as stream:
-            return exchange.completion(next(stream))
+        with self._start(prompt_input(prompt), options, streaming=False) as stream:
+            return completion(list(stream))
 
     def stream(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Stream:
         """Start continuing a text or a list of token ids. A refusal is raised by the iterator."""
-        return self._start(prompt, options, streaming=True)
+        return self._start(prompt_input(prompt), options, streaming=True)
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> Completion:
+        """Answer a conversation. Without `max_tokens`, the answer runs to its end."""
+        prompt = chat_input(messages, chat_template_kwargs)
+        with self._start(prompt, options, streaming=False) as stream:
+            return completion(list(stream))
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Unpack[SamplingOptions],
+    ) -> Stream:
+        return self._start(chat_input(messages, chat_template_kwargs), options, streaming=True)
 
     def close(self) -> None:
         """Cancel what is still running, wait for the server to end it, and disconnect."""
@@ -76,7 +108,7 @@ class Client:
             readers = dict(self._readers)
         for call in readers:
             call.cancel()
-        deadline = time.monotonic() + exchange.CLOSE_SECONDS
+        deadline = time.monotonic() + CLOSE_SECONDS
         for reader in readers.values():
             reader.join(deadline - time.monotonic())
         self._channel.close()
@@ -87,23 +119,25 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, prompt: Prompt, options: Mapping[str, object], streaming: bool) -> Stream:
+    def _start(self, prompt: Inputs, options: Mapping[str, object], streaming: bool) -> Stream:
         requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        call = Exchange(self._model, prompt, options, streaming, requests.put, events.put)
+        question = Question(prompt, options, streaming, self._with_ids)
+        call = Exchange(self._model, question, requests.put, events.put)
         with self._lock:
             if self._closed:
                 raise UnavailableError("the client is closed")
-            responses = self._stub.ModelStreamInfer(iter(requests.get, None))
             # A thread of its own reads to the end, whatever becomes of the caller.
-            reader = threading.Thread(target=self._read, args=(call, responses), daemon=True)
+            reader = threading.Thread(target=self._read, args=(call, requests), daemon=True)
             self._readers[call] = reader
             reader.start()
         return Stream(events, call.cancel)
 
-    def _read(self, call: Exchange, responses: Any) -> None:
-        with call.reading(self._url):
-            for response in responses:
+    def _read(self, call: Exchange, requests: "queue.SimpleQueue[Any]") -> None:
+        model, ask = self._model, self._stub.ModelConfig
+        with call.reading():
+            call.begin(*model.signatures or model.learn(ask(model.config_request, CLOSE_SECONDS)))
+            for response in self._stub.ModelStreamInfer(iter(requests.get, None)):
                 call.on_response(response)
         with self._lock:
             del self._readers[call]

@@ -6,166 +6,135 @@ has ended, and reads until the server closes the stream.
 """
 
 import contextlib
-import json
-import operator
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import grpc
-import numpy as np
-from tritonclient.grpc import InferResult
+from tritonclient.grpc import service_pb2
 
 from genloop.client.protobuf import infer_request
-from genloop.client.results import Chunk, Completion
-from genloop.errors import GenloopError, InvalidRequestError, UnavailableError, untag
-from genloop.request import FinishReason
-from genloop.wire import vllm
+from genloop.client.question import Inputs, Question
+from genloop.client.results import Chunk
+from genloop.errors import GenloopError, UnavailableError, untag
+from genloop.wire.config import signature_of
+from genloop.wire.tensor import Signature
 
 DEFAULT_URL = "127.0.0.1:8001"
-CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
-# A server that takes longer to confirm a cancellation is not going to.
+CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", -1),
+    # By default the pause between tries grows to two minutes, long after a server is back.
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+# A server that takes longer to confirm a cancellation, or to give its config, is not going to.
 CLOSE_SECONDS = 10
 
-Prompt = str | Sequence[int]
-Event = Chunk | GenloopError
+Event = Chunk | GenloopError | None
+"""An error or None comes last."""
 
 _CANCEL_ID = "cancel"
-_OUTPUTS = ("text_output", "token_ids", "num_input_tokens", "finish_reason")
 
 
-class SamplingOptions(TypedDict, total=False):
-    """The keyword arguments of `generate` and `stream`. docs/reference.md describes them."""
+class Model:
+    """The model that a client calls. Its config, which is fetched once, gives its dialect."""
 
-    max_tokens: int
-    min_tokens: int
-    temperature: float
-    top_k: int
-    top_p: float
-    min_p: float
-    repetition_penalty: float
-    presence_penalty: float
-    frequency_penalty: float
-    seed: int | None
-    stop: str | Sequence[str]
-    stop_token_ids: Sequence[int]
-    ignore_eos: bool
-    include_stop_str_in_output: bool
-    skip_special_tokens: bool
+    def __init__(self, url: str, name: str) -> None:
+        self.url = url
+        self.name = name
+        self.config_request = service_pb2.ModelConfigRequest(name=name)
+        self.signatures: tuple[Signature, Signature] | None = None
+
+    def learn(self, response: Any) -> tuple[Signature, Signature]:
+        config = response.config
+        inputs, outputs = signature_of(config, config.input), signature_of(config, config.output)
+        if "cancel_key" not in inputs:
+            raise UnavailableError(f"{self.name} is not one of genloop's generation models")
+        self.signatures = inputs, outputs
+        return inputs, outputs
 
 
 class Exchange:
     def __init__(
         self,
-        model: str,
-        prompt: Prompt,
-        options: Mapping[str, object],
-        streaming: bool,
+        model: Model,
+        question: Question,
         write: Callable[[Any], None],
         deliver: Callable[[Event], None],
     ) -> None:
         """`write` queues a request, or None to half-close. `deliver` queues for the reader."""
         self._model = model
+        self._question = question
         self._write = write
         self._deliver = deliver
         self._key = secrets.token_urlsafe(24)
+        # Reentrant, because the garbage collector may cancel at any moment.
+        self._lock = threading.RLock()
+        self._signature: Signature | None = None
         self._cancelled = False
-        self._last: Event | None = None
-        inputs = {
-            **_prompt_input(prompt),
-            "sampling_parameters": [json.dumps(options, default=_plain)],
-            "stream": [streaming],
-            "exclude_input_in_output": [True],
-            "cancel_key": [self._key],
-            **{f"return_{name}": [True] for name in _OUTPUTS[1:]},
-        }
-        write(self._request("generate", inputs))
+        self._ending: list[Event] = []
+
+    def begin(self, inputs: Signature, outputs: Signature) -> None:
+        question = self._question
+        indexed = ["sequence_index"] if question.n > 1 and "sequence_index" in outputs else []
+        values = question.inputs | {"cancel_key": [self._key]}
+        self._write(self._request("generate", inputs, values, question.outputs + indexed))
+        with self._lock:
+            self._signature = inputs
+            if self._cancelled:
+                self._send_cancel(inputs)
 
     def cancel(self) -> None:
-        if not self._cancelled and not self._last:
+        with self._lock:
+            if self._signature and not self._cancelled and not self._ending:
+                self._send_cancel(self._signature)
             self._cancelled = True
-            self._write(self._request(_CANCEL_ID, {"cancel": [self._key]}))
 
     def on_response(self, message: Any) -> None:
-        if message.infer_response.id == _CANCEL_ID or self._last:
+        if message.infer_response.id == _CANCEL_ID or self._ending:
             return
-        event = _error(message.error_message) if message.error_message else _chunk(message)
-        if isinstance(event, Chunk) and not event.finish_reason:
-            self._deliver(event)
+        if message.error_message:
+            self._ending = [self._error(message.error_message)]
         else:
-            self._last = event
-            self._write(None)
+            chunks = list(self._question.chunks(message.infer_response))
+            if not self._question.is_answered:
+                for chunk in chunks:
+                    self._deliver(chunk)
+                return
+            self._ending = [*chunks, None]
+        self._write(None)
 
     @contextlib.contextmanager
-    def reading(self, url: str) -> Iterator[None]:
-        """Wraps the reading of the stream. The last event is delivered only when that is over,
-        since a program that has it may exit at once."""
+    def reading(self) -> Iterator[None]:
+        """Wraps the reading of the stream. The last events are delivered only when that is over,
+        since a program that has them may exit at once."""
         cause = "the stream ended early"
         try:
             yield
         except grpc.RpcError as error:
             cause = error.details()
+        except GenloopError as error:
+            cause = str(error)
         except Exception as error:
             cause = f"a response was not understood ({error!r})"
         finally:
             self._write(None)
-            self._last = self._last or UnavailableError(f"the call to {url} failed: {cause}")
-            self._deliver(self._last)
+            failure = f"the call to {self._model.url} failed: {cause}"
+            self._ending = self._ending or [self._error(failure)]
+            for event in self._ending:
+                self._deliver(event)
 
-    def _request(self, request_id: str, inputs: Mapping[str, list[Any]]) -> Any:
-        request = infer_request(self._model, vllm.INPUTS, inputs, _OUTPUTS)
-        request.id = request_id
+    def _send_cancel(self, signature: Signature) -> None:
+        self._write(self._request(_CANCEL_ID, signature, {"cancel": [self._key]}, ["text_output"]))
+
+    def _request(self, name: str, signature: Signature, values: Inputs, outputs: list[str]) -> Any:
+        request = infer_request(self._model.name, signature, values, outputs)
+        request.id = name
         return request
 
-
-def is_last(event: Event) -> bool:
-    return isinstance(event, GenloopError) or event.finish_reason is not None
-
-
-def completion(only: Chunk) -> Completion:
-    """The result of a request that was not streamed, from its one chunk."""
-    assert only.finish_reason
-    return Completion(
-        text=only.text,
-        token_ids=only.token_ids,
-        num_input_tokens=only.num_input_tokens,
-        finish_reason=only.finish_reason,
-    )
-
-
-def _prompt_input(prompt: Prompt) -> dict[str, list[Any]]:
-    try:
-        if isinstance(prompt, str):
-            return {"text_input": [prompt.encode()]}
-        if isinstance(prompt, bytes | bytearray):
-            raise TypeError("bytes must be decoded first")
-        ids = [operator.index(token) for token in prompt]
-    except (TypeError, UnicodeError) as error:
-        raise InvalidRequestError(f"the prompt must be text or token ids: {error}") from None
-    if (largest := max(ids, key=abs, default=0)).bit_length() > 31:
-        raise InvalidRequestError(f"input_ids holds the token id {largest}, which is not an INT32")
-    return {"input_ids": ids}
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    if isinstance(value, set | frozenset | range):
-        return list(value)
-    raise InvalidRequestError(f"an option cannot be a {type(value).__name__}")
-
-
-def _chunk(message: Any) -> Chunk:
-    text, token_ids, counts, reasons = map(InferResult(message.infer_response).as_numpy, _OUTPUTS)
-    reason = reasons[0].decode()
-    return Chunk(
-        text=text[0].decode(),
-        token_ids=token_ids.tolist(),
-        num_input_tokens=int(counts[0]),
-        finish_reason=None if reason == vllm.MID_STREAM else FinishReason(reason),
-    )
-
-
-def _error(text: str) -> GenloopError:
-    # What has no tag came from Triton itself, before the model saw the request.
-    return untag(text) or UnavailableError(text)
+    def _error(self, text: str) -> GenloopError:
+        if error := untag(text):
+            return error
+        # What has no tag did not come from the model, which may be another when it is back.
+        self._model.signatures = None
+        return UnavailableError(text)

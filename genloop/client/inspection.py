@@ -22,7 +22,10 @@ def model_config(url: str, name: str) -> Any:
 
 def describe(url: str, name: str) -> Report:
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    question = triton.InferInput("describe", [1], "BOOL").set_data_from_numpy(np.array([True]))
+    shape = [1, 1] if model_config(url, name).max_batch_size else [1]
+    question = triton.InferInput("describe", shape, "BOOL").set_data_from_numpy(
+        np.ones(shape, bool)
+    )
     with _connected(url, name) as client:
         client.start_stream(lambda result, error: answers.put(error or result))
         client.async_stream_infer(name, [question])

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from genloop.errors import InvalidRequestError, SetupError
+from genloop.request import Chat
+from genloop.wire.messages import parse_messages
 from genloop.wire.options import parse_options
 
 STANDARD_INPUT = Path("-")
@@ -20,7 +22,7 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 @dataclass(frozen=True, slots=True)
 class Line:
     number: int
-    prompt: str | list[int] = ""
+    prompt: str | list[int] | Chat = ""
     options: dict[str, Any] = field(default_factory=dict)
     id: Any = None
     fault: str | None = None
@@ -65,8 +67,10 @@ def _line(number: int, text: str, is_json: bool) -> Line:
     fields = dict(value) if isinstance(value, dict) else {"prompt": value}
     identity, prompt = fields.pop("id", None), fields.pop("prompt", None)
     try:
-        if not (isinstance(prompt, str) or _is_ids(prompt)):
-            raise InvalidRequestError("it needs a prompt, as text or a list of token ids")
+        if prompt is None and "messages" in fields:
+            prompt = Chat(parse_messages(fields.pop("messages")))
+        elif "messages" in fields or not (isinstance(prompt, str) or _is_ids(prompt)):
+            raise InvalidRequestError("it needs a prompt (text or token ids) or else messages")
         parse_options(fields)
     except InvalidRequestError as error:
         return Line(number, id=identity, fault=str(error))

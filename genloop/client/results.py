@@ -2,19 +2,23 @@
 
 from dataclasses import dataclass
 
-from genloop.request import FinishReason
+from genloop.request import FinishReason, Logprob
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Chunk:
-    """What a stream has made since its last chunk: usually one token, more when sending lags."""
+    """What a sequence has made since its last chunk: usually one token, more when sending lags."""
 
     text: str
     """May be empty, while a character is incomplete or text could still be a stop string."""
     token_ids: list[int]
     num_input_tokens: int
+    num_output_tokens: int
     finish_reason: FinishReason | None
-    """Set on the last chunk, and on no other."""
+    """Set on a sequence's last chunk, and on no other."""
+    index: int = 0
+    """Which of the `n` sequences it belongs to."""
+    logprobs: list[Logprob] | None = None
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,4 +29,8 @@ class Completion:
     token_ids: list[int]
     """Includes the token that ended the generation, which `text` leaves out."""
     num_input_tokens: int
+    num_output_tokens: int
     finish_reason: FinishReason
+    logprobs: list[Logprob] | None = None
+    alternatives: tuple["Completion", ...] = ()
+    """With `n` above 1, the other sequences."""

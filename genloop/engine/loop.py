@@ -6,24 +6,28 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple, cast
 
 from genloop.engine.generation import Generation
+from genloop.engine.prompt import prepare
 from genloop.engine.runner import Runner
 from genloop.engine.sender import Sender, Sink
 from genloop.engine.transcript import Transcript
 from genloop.errors import CacheLostError, GenerationError, GenloopError
 from genloop.request import FinishReason, Request
-from genloop.sampling.base import NO_TOKEN, Chosen
+from genloop.sampling.base import NO_TOKEN, Chosen, Draw
 from genloop.scheduling.plan import NO_SLOT, Span
 from genloop.scheduling.scheduler import Scheduler
 from genloop.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-_NOT_FINITE = "the logits hold NaN or infinity; an fp16 model that overflows needs --dtype bf16"
+_NOT_FINITE = (
+    "the logits hold NaN or infinity, or every token is banned; an fp16 model that overflows needs "
+    "--dtype bf16"
+)
 
 
 class _Flight(NamedTuple):
@@ -64,30 +68,33 @@ class Engine:
         self._loop = asyncio.new_event_loop()
         self._idle: asyncio.Future[None] | None = None
         self._closing = False
-        self._threads = [
-            threading.Thread(target=self._sender.run, name="genloop-sender", daemon=True),
-            threading.Thread(
-                target=self._loop.run_until_complete,
-                args=[self._run()],
-                name="genloop-loop",
-                daemon=True,
-            ),
+        self._threads = ThreadPoolExecutor(2, "genloop-engine")
+        looper = runner.thread if runner.inline else self._threads
+        self._running = [
+            self._threads.submit(self._sender.run),
+            looper.submit(self._loop.run_until_complete, self._run()),
         ]
-        for thread in self._threads:
-            thread.start()
 
     @property
     def reused_tokens(self) -> int:
         return self._scheduler.reused_tokens
 
-    def submit(self, request: Request, sink: Sink) -> None:
-        """Accept a request and end `sink` in due course, or raise and leave `sink` untouched."""
-        generation = Generation(request, self._tokenizer, self._runner.capacity)
-        transcript = Transcript(generation, self._tokenizer)
+    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
+        """Accept all and end `sink` in due course, or raise and leave `sink` untouched.
+
+        Their sequences are numbered from 0, through each request's `n` in turn.
+        """
+        generations: list[Generation] = []
+        for request in requests:
+            prompt = prepare(request, self._tokenizer, self._runner.capacity)
+            first, count = len(generations), request.options.n
+            generations += [Generation(request, prompt, first + i, i) for i in range(count)]
+        transcripts = {each: Transcript(each, self._tokenizer) for each in generations}
         # Locked, or a request cancelled at once could be released before it was added.
         with self._intake:
-            self._sender.open(generation, transcript, sink)
-            self._between_steps(self._scheduler.add, generation)
+            self._sender.open(transcripts, sink)
+            for generation in generations:
+                self._between_steps(self._scheduler.add, generation)
 
     def cancel(self, key: str) -> None:
         self._sender.cancel(key)
@@ -97,8 +104,9 @@ class Engine:
         self._sender.stop()
         self._closing = True
         self._wake()
-        for thread in self._threads:
-            thread.join()
+        for running in self._running:
+            running.result()
+        self._threads.shutdown()
         self._loop.close()
 
     def _between_steps(self, action: Callable[[Generation], None], generation: Generation) -> None:
@@ -128,6 +136,7 @@ class Engine:
                 action, generation = self._inbox.popleft()
                 action(generation)
             following = self._launch()
+            self._sender.has_way.set()
             if not self._look_ahead:
                 flight, following = following, None
             if flight:
@@ -148,15 +157,25 @@ class Engine:
         if not plan.spans:
             return None
         drawing = [(_generation(s), s.start + s.tokens) for s in plan.spans if s.logits]
-        chosen = self._runner.launch(plan, [g.draw_at(position) for g, position in drawing])
+        draws = [Draw(g.slot, position, g.recipe) for g, position in drawing]
         self._breakdown.steps += 1
         self._breakdown.add("schedule", start)
+        chosen = self._runner.launch(plan, draws)
         return _Flight(plan.spans, [generation for generation, _ in drawing], chosen)
 
     async def _land(self, flight: _Flight) -> None:
-        if not (chosen := await asyncio.wrap_future(flight.chosen)):
+        if not flight.chosen.done():
+            await asyncio.wrap_future(flight.chosen)
+        if not (chosen := flight.chosen.result()):
             return
         tokens, start = chosen.tokens(), time.perf_counter()
+        if self._runner.step_is_queued:
+            # The GPU has one step left, so the next must be queued without a fight for the GIL.
+            self._sender.has_way.clear()
+        # Before the tokens, since the sender takes a token as proof that its details are there.
+        for row, details in chosen.details().items():
+            if _is_live(flight.drawing[row]):
+                flight.drawing[row].details.append(details)
         news = []
         for generation, token in zip(flight.drawing, tokens, strict=True):
             if not _is_live(generation):

@@ -32,23 +32,27 @@ class Runner:
         thread: ThreadPoolExecutor,
         breakdown: Breakdown,
         *,
+        inline: bool = False,
         step_is_queued: bool = False,
         on_host_logits: Callable[[], None] = lambda: None,
     ) -> None:
-        """`step_is_queued` says that a call of the step returns before the GPU has done it."""
+        """With `inline`, `launch` must be called on `thread`, and does the work itself.
+        `step_is_queued` says that a call of the step returns before the GPU has done it."""
         self.capacity = capacity = step.capacity
         self.breakdown = breakdown
         self._step = step
         self._device = device
         self._sampler = sampler
-        self._thread = thread
-        self._step_is_queued = step_is_queued
+        self.thread = thread
+        self.inline = inline
+        self.step_is_queued = step_is_queued
         self._on_host_logits = on_host_logits
         self.table = thread.submit(
             TokenTable, device, capacity.max_streams, capacity.max_context
         ).result()
 
     def launch(self, plan: Plan, draws: Sequence[Draw]) -> Future[Chosen | None]:
+        planned = time.perf_counter()
         prompts = [(sequence.slot, np.array(sequence.tokens, np.int32)) for sequence in plan.seated]
         call = self._step.prepare(plan)
         sample = self._sampler(draws) if draws else None
@@ -69,11 +73,21 @@ class Runner:
                 self._on_host_logits()
             chosen = sample(self._device.adopt(logits), self.table.ids)
             self.table.offer(drawn, chosen.on_device)
-            if not self._step_is_queued:
+            if not self.step_is_queued:
                 # The next call needs these ids. Were the loop to wait for them too, it would wake
                 # at the same moment and take the GIL.
                 chosen.wait()
             self.breakdown.add("sample", start)
             return chosen
 
-        return self._thread.submit(run)
+        self.breakdown.add("schedule", planned)
+        return _finished(run) if self.inline else self.thread.submit(run)
+
+
+def _finished(run: Callable[[], Chosen | None]) -> Future[Chosen | None]:
+    future: Future[Chosen | None] = Future()
+    try:
+        future.set_result(run())
+    except Exception as error:
+        future.set_exception(error)
+    return future

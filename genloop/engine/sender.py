@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,7 +11,13 @@ from genloop.device.base import Array
 from genloop.engine.breakdown import Breakdown
 from genloop.engine.generation import Generation
 from genloop.engine.transcript import Transcript
-from genloop.errors import GenerationError, GenloopError, OverloadedError, UnavailableError
+from genloop.errors import (
+    GenerationError,
+    GenloopError,
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+)
 from genloop.request import FinishReason, Output
 
 log = logging.getLogger(__name__)
@@ -19,16 +25,17 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.02
 # Asking about a cancellation is a round trip to the server, for every open stream.
 _POLL_SHARE = 0.05
+_LONGEST_YIELD = 0.002
 
 
 class Sink(Protocol):
-    """Where one request's responses go. One thread calls it, and never after it has ended."""
+    """Where one request's responses go. One thread calls it, and never for an ended sequence."""
 
     def send(self, output: Output) -> None:
-        """An output that has a finish reason ends the request."""
+        """An output that has a finish reason ends its sequence."""
 
     def fail(self, error: GenloopError) -> None:
-        """End the request with an error."""
+        """End one sequence with an error."""
 
     def is_cancelled(self) -> bool: ...
 
@@ -64,18 +71,26 @@ class Sender:
         self._urgent: dict[Generation, None] = {}
         self._routine: dict[Generation, None] = {}
         self._stopping = False
+        self.has_way = threading.Event()
+        """While the loop holds this clear, what is not urgent waits a little."""
+        self.has_way.set()
 
-    def open(self, generation: Generation, transcript: Transcript, sink: Sink) -> None:
+    def open(self, transcripts: Mapping[Generation, Transcript], sink: Sink) -> None:
         """Take charge of `sink`, or raise and leave it to the caller."""
+        if len(transcripts) > self._most_open:
+            raise InvalidRequestError(
+                f"the request has {len(transcripts)} sequences, counting n; the limit is "
+                f"{self._most_open} (max_streams + max_queue)"
+            )
         with self._changed:
             if self._stopping:
                 raise UnavailableError("the model is shutting down")
-            if len(self._open) >= self._most_open:
+            if len(self._open) + len(transcripts) > self._most_open:
                 raise OverloadedError(
-                    f"{len(self._open)} requests are running or queued, which is the limit "
-                    "(max_streams + max_queue); try again later"
+                    f"{len(self._open)} requests are running or queued, and the limit is "
+                    f"{self._most_open} (max_streams + max_queue); try again later"
                 )
-            self._open[generation] = _Stream(sink, transcript)
+            self._open |= {each: _Stream(sink, text) for each, text in transcripts.items()}
             self._changed.notify()
 
     def post(self, generations: list[Generation]) -> None:
@@ -119,6 +134,9 @@ class Sender:
         with self._changed:
             if not (self._urgent or self._routine or self._stopping):
                 self._changed.wait(timeout if self._open else None)
+        if not self._urgent:
+            self.has_way.wait(_LONGEST_YIELD)
+        with self._changed:
             generation = next(iter(self._urgent or self._routine), None)
             if generation:
                 self._urgent.pop(generation, None)

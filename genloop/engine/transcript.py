@@ -2,7 +2,7 @@
 
 from genloop.device.base import Array
 from genloop.engine.generation import Generation
-from genloop.request import FinishReason, Output
+from genloop.request import FinishReason, Logprob, Output
 from genloop.text.detokenizer import Detokenizer
 from genloop.text.stops import StopMatcher
 from genloop.text.tokenizer import Tokenizer
@@ -18,11 +18,12 @@ class Transcript:
         self._detokenizer = Detokenizer(tokenizer, prompt, options.skip_special_tokens)
         self._stops = StopMatcher(options.stop, options.include_stop_str_in_output)
         self._read = self._taken = len(prompt)
+        self._tokenizer = tokenizer
+        self._cumulative = 0.0
         self._text = ""
         if request.echo_prompt:
-            given = request.prompt
-            skip_special = options.skip_special_tokens
-            self._text = given if isinstance(given, str) else tokenizer.decode(given, skip_special)
+            given, skip_special = request.prompt, options.skip_special_tokens
+            self._text = given if isinstance(given, str) else tokenizer.decode(prompt, skip_special)
         self.finish_reason: FinishReason | None = None
 
     @property
@@ -56,9 +57,26 @@ class Transcript:
         """All that has been read and not yet taken. Its ids are a view of the token table."""
         generation = self._generation
         token_ids = table[generation.slot, self._taken : self._read]
-        output = Output(self._text, token_ids, generation.prompt_length, self.finish_reason)
+        output = Output(
+            self._text, token_ids, generation.prompt_length, self.finish_reason, generation.index
+        )
+        if generation.recipe.has_details:
+            self._add_details(output, generation.tokens[self._taken : self._read])
         self._text, self._taken = "", self._read
         return output
+
+    def _add_details(self, output: Output, tokens: list[int]) -> None:
+        text_of = self._tokenizer.text_of
+        for token in tokens:
+            scores, logits = self._generation.details.popleft()
+            if logits is not None:
+                output.logits.append(logits)
+            if scores:
+                top = [Logprob(i, text_of(i), x, rank) for rank, (i, x) in enumerate(scores.top, 1)]
+                chosen = Logprob(token, text_of(token), scores.logprob, scores.rank, tuple(top))
+                output.logprobs.append(chosen)
+                self._cumulative += scores.logprob
+        output.cumulative_logprob = self._cumulative
 
     def _append(self, piece: str) -> None:
         if self._read - self._generation.prompt_length <= self._options.min_tokens:

@@ -1,7 +1,8 @@
 """What a sampler is given and what it promises."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 from genloop.device.base import Array
 from genloop.request import Options
@@ -10,17 +11,47 @@ NO_TOKEN = -1
 """The result for a row that holds NaN or +inf, or no finite score."""
 
 
+@dataclass(eq=False)
+class Recipe:
+    """How one sequence chooses its tokens."""
+
+    options: Options
+    seed: int
+    """Unsigned, 64 bits. With the position it fixes a draw, whatever else is in the batch."""
+    prompt_length: int = 0
+    end_ids: tuple[int, ...] = ()
+    """Banned until there are `min_tokens`."""
+    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    """The last id of each is banned wherever it would complete it."""
+    keep_logits: bool = False
+    prepared: Any = None
+    """A sampler's own form of all this, made once."""
+
+    def __post_init__(self) -> None:
+        self.has_details = self.keep_logits or self.options.logprobs is not None
+        self.earliest_end = self.prompt_length + self.options.min_tokens
+
+
 class Draw(NamedTuple):
-    """How to choose from one row of logits."""
+    """A choice from one row of logits."""
 
     slot: int
     position: int
     """Where the token goes in the slot's row. The ids before it are what the penalties see."""
-    prompt_length: int
-    options: Options
-    seed: int
-    """Unsigned, 64 bits. With `position` it fixes the draw, whatever else is in the batch."""
-    banned: tuple[int, ...] = ()
+    recipe: Recipe
+
+
+class Scores(NamedTuple):
+    """From the softmax of the logits as the model gave them."""
+
+    logprob: float
+    rank: int
+    top: list[tuple[int, float]]
+
+
+class Details(NamedTuple):
+    scores: Scores | None
+    logits: Array | None
 
 
 class Chosen(Protocol):
@@ -33,6 +64,9 @@ class Chosen(Protocol):
         """Until the table is complete and the logits are no longer being read."""
 
     def tokens(self) -> list[int]: ...
+
+    def details(self) -> Mapping[int, Details]:
+        """By row, for the recipes that ask for any."""
 
 
 class Sample(Protocol):

@@ -1,37 +1,60 @@
 """Sampling on the GPU in one launch. The kernel reads its settings from pinned host memory and
 writes the chosen ids there, which spares a copy on either side of it."""
 
+import itertools
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from genloop.device.base import Array, Ints
-from genloop.sampling.base import Draw, Sample
+from genloop.request import LOWEST_LOGPROB, MAX_BIASES, MAX_LOGPROBS
+from genloop.sampling.base import Details, Draw, Recipe, Sample, Scores
 from genloop.sampling.reference import min_p_margin
 
 if TYPE_CHECKING:
     from genloop.device.cuda import CudaDevice
 
+KERNELS = ("sample", "logprobs")
 _THREADS = 1024
 _TILE = 256
-_DRAW = struct.Struct("Q7i6f4x")
+_LARGEST_INT = 2**31 - 1
+_ROW = struct.Struct("4i")
+_RECIPE = struct.Struct("Q6i6f")
+_REPORT = np.dtype(
+    [
+        *((name, np.int32) for name in ("row", "count", "rank")),
+        ("logprob", np.float32),
+        ("top_ids", np.int32, MAX_LOGPROBS),
+        ("top_logprobs", np.float32, MAX_LOGPROBS),
+    ]
+)
 
 
-def kernel_source(half_logits: bool) -> str:
-    macros = {"HALF_LOGITS": int(half_logits), "THREADS": _THREADS, "TILE": _TILE}
-    body = resources.files(__package__).joinpath("sample.cu").read_text("utf-8")
-    return "".join(f"#define {name} {value}\n" for name, value in macros.items()) + body
+def kernel_source(name: str, half_logits: bool) -> str:
+    macros = {
+        "HALF_LOGITS": int(half_logits),
+        "THREADS": _THREADS,
+        "TILE": _TILE,
+        "MAX_BIASES": MAX_BIASES,
+        "MAX_LOGPROBS": MAX_LOGPROBS,
+        "LOWEST_LOGPROB": f"{LOWEST_LOGPROB}f",
+    }
+    folder = resources.files(__package__)
+    files = [folder.joinpath(f"{part}.cu").read_text("utf-8") for part in ("block", name)]
+    return "".join([*(f"#define {macro} {value}\n" for macro, value in macros.items()), *files])
 
 
 class FusedSampler:
     def __init__(self, device: "CudaDevice") -> None:
         self._device = device
         self._kernels = {
-            np.dtype(dtype): device.compile(kernel_source(dtype is np.float16), "sample")
+            (name, np.dtype(dtype)): device.compile(kernel_source(name, dtype is np.float16), name)
+            for name in KERNELS
             for dtype in (np.float16, np.float32)
         }
         self._marks = device.empty((1,), np.int32)
@@ -41,23 +64,37 @@ class FusedSampler:
         pinned = self._device.pinned(len(packed) + 4 * len(draws))
         pinned[: len(packed)] = np.frombuffer(packed, np.uint8)
         on_host = pinned[len(packed) :].view(np.int32)
-        addresses = np.intp(pinned.ctypes.data), np.intp(on_host.ctypes.data)
+        addresses = _address(pinned), _address(on_host)
+        detailed = {row: draw.recipe for row, draw in enumerate(draws) if draw.recipe.has_details}
+        reports = self._reports(detailed)
 
         def sample(logits: Array, table: Array) -> _Chosen:
             rows, vocabulary = logits.shape
             on_device = self._device.empty((rows,), np.int32)
             marks = self._marks_for(marked_rows, vocabulary)
             sizes = np.int32(vocabulary), np.int32(table.shape[1])
-            self._kernels[logits.dtype](
+            self._kernels["sample", logits.dtype](
                 (rows,),
                 (_THREADS,),
                 (logits, table, *sizes, marks, *addresses, on_device),
                 shared_mem=4 * -(-vocabulary // _TILE),
             )
+            if reports is not None:
+                arguments = (logits, sizes[0], on_device, _address(reports))
+                self._kernels["logprobs", logits.dtype]((len(reports),), (_THREADS,), arguments)
+            kept = {i: logits[i].astype(np.float32) for i, r in detailed.items() if r.keep_logits}
             done = self._device.stream.record(self._device.event())
-            return _Chosen(on_device, on_host, done, logits)
+            return _Chosen(on_device, on_host, done, logits, reports, kept)
 
         return sample
+
+    def _reports(self, recipes: dict[int, Recipe]) -> NDArray[np.void] | None:
+        counts = {row: recipe.options.logprobs for row, recipe in recipes.items()}
+        if not (counts := {row: count for row, count in counts.items() if count is not None}):
+            return None
+        reports = self._device.pinned(len(counts) * _REPORT.itemsize).view(_REPORT)
+        reports["row"], reports["count"] = list(counts), list(counts.values())
+        return reports
 
     def _marks_for(self, rows: int, vocabulary: int) -> Array:
         if self._marks.size < rows * vocabulary:
@@ -73,6 +110,8 @@ class _Chosen:
     done: Any
     logits: Array
     """Held so that giving them back to Triton, which takes time, is not the runner's work."""
+    reports: NDArray[np.void] | None
+    kept: dict[int, Array]
 
     def wait(self) -> None:
         if self.done:
@@ -83,33 +122,67 @@ class _Chosen:
         self.wait()
         return list(self.on_host.tolist())
 
+    def details(self) -> dict[int, Details]:
+        self.wait()
+        scores = {}
+        for row, count, rank, logprob, ids, values in (
+            [] if self.reports is None else self.reports.tolist()
+        ):
+            top = zip(ids[:count].tolist(), values[:count].tolist(), strict=True)
+            scores[row] = Scores(logprob, rank, list(top))
+        rows = scores.keys() | self.kept.keys()
+        return {row: Details(scores.get(row), self.kept.get(row)) for row in rows}
+
+
+class _Prepared(NamedTuple):
+    fields: bytes
+    lists: bytes
+    marked_before: int
+    """The position from which it needs no marks."""
+
 
 def _pack(draws: Sequence[Draw]) -> tuple[bytes, int]:
     """The kernel's `draws` argument, and how many rows of marks it will use."""
-    packed = []
-    all_banned: list[int] = []
-    marked_rows = 0
-    for slot, position, prompt_length, options, seed, banned in draws:
-        marked = options.penalized or bool(banned)
-        packed.append(
-            _DRAW.pack(
-                seed,
-                slot,
-                position,
-                prompt_length,
-                options.top_k if 0 < options.top_k < 2**31 else 0,
-                marked_rows if marked else -1,
-                len(all_banned),
-                len(banned),
-                0 if options.greedy else options.temperature,
-                options.top_p,
-                min_p_margin(options),
-                options.repetition_penalty,
-                options.frequency_penalty,
-                options.presence_penalty,
-            )
-        )
-        marked_rows += marked
-        all_banned += banned
-    packed.append(struct.pack(f"{len(all_banned)}i", *all_banned))
-    return b"".join(packed), marked_rows
+    rows, all_lists = [], []
+    marked_rows = first_list = 0
+    for slot, position, recipe in draws:
+        fields, lists, marked_before = recipe.prepared = recipe.prepared or _prepare(recipe)
+        if position < marked_before:
+            rows += [_ROW.pack(slot, position, marked_rows, first_list), fields]
+            all_lists.append(lists)
+            marked_rows, first_list = marked_rows + 1, first_list + len(lists) // 4
+        else:
+            rows += [_ROW.pack(slot, position, -1, 0), fields]
+    return b"".join(rows + all_lists), marked_rows
+
+
+def _prepare(recipe: Recipe) -> _Prepared:
+    options, bad, biases = recipe.options, recipe.bad_sequences, recipe.options.logit_bias
+    earliest_end = min(recipe.earliest_end, _LARGEST_INT)
+    fields = _RECIPE.pack(
+        recipe.seed,
+        recipe.prompt_length,
+        earliest_end,
+        options.top_k if 0 < options.top_k <= _LARGEST_INT else 0,
+        *map(len, (recipe.end_ids, biases, bad)),
+        0 if options.greedy else options.temperature,
+        options.top_p,
+        min_p_margin(options),
+        options.repetition_penalty,
+        options.frequency_penalty,
+        options.presence_penalty,
+    )
+    lists = (
+        np.array([*recipe.end_ids, *biases], np.int32),
+        np.array([*biases.values()], np.float32),
+        np.cumsum([0, *map(len, bad)], dtype=np.int32),
+        np.array([*itertools.chain(*bad)], np.int32),
+    )
+    always = options.penalized or biases or bad
+    return _Prepared(
+        fields, b"".join(part.tobytes() for part in lists), _LARGEST_INT if always else earliest_end
+    )
+
+
+def _address(pinned: NDArray[Any]) -> np.intp:
+    return np.intp(pinned.ctypes.data)

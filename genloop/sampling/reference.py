@@ -1,7 +1,7 @@
 """Sampling in NumPy: the CPU path, and the definition that the CUDA kernel must meet.
 
-The order is vLLM's: penalties, temperature, min-p, top-k, top-p. A filter keeps or drops tokens
-of equal score together, so no result depends on how a sort breaks ties.
+The order is vLLM's: biases, penalties, temperature, min-p, top-k, top-p. A filter keeps or drops
+tokens of equal score together, so no result depends on how a sort breaks ties.
 """
 
 import functools
@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.device.base import Array, Ints
-from genloop.request import Options
-from genloop.sampling.base import NO_TOKEN, Draw, Sample
+from genloop.request import LOWEST_LOGPROB, Options
+from genloop.sampling.base import NO_TOKEN, Details, Draw, Sample, Scores
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
@@ -22,8 +22,9 @@ _LAST_BELOW_ONE = np.float32(1 - 2**-24)
 
 
 class _Chosen:
-    def __init__(self, tokens: list[int]) -> None:
+    def __init__(self, tokens: list[int], details: dict[int, Details]) -> None:
         self._tokens = tokens
+        self._details = details
         self.on_device = np.array(tokens, np.int32).clip(min=0)
 
     def wait(self) -> None:
@@ -32,35 +33,59 @@ class _Chosen:
     def tokens(self) -> list[int]:
         return self._tokens
 
+    def details(self) -> dict[int, Details]:
+        return self._details
+
 
 def sampler(draws: Sequence[Draw]) -> Sample:
     return functools.partial(_sample, draws)
 
 
 def _sample(draws: Sequence[Draw], logits: Array, table: Array) -> _Chosen:
-    tokens = []
-    for row, draw in zip(logits, draws, strict=True):
+    tokens, details = [], {}
+    for index, (row, draw) in enumerate(zip(logits, draws, strict=True)):
         token = _choose(adjusted_scores(row, draw, table[draw.slot, : draw.position]), draw)
-        if token != NO_TOKEN:
-            table[draw.slot, draw.position] = token
         tokens.append(token)
-    return _Chosen(tokens)
+        if token == NO_TOKEN:
+            continue
+        table[draw.slot, draw.position] = token
+        if draw.recipe.has_details:
+            raw, count = row.astype(np.float32), draw.recipe.options.logprobs
+            scores = None if count is None else _scores(raw, token, count)
+            details[index] = Details(scores, raw if draw.recipe.keep_logits else None)
+    return _Chosen(tokens, details)
 
 
 def adjusted_scores(logits: Array, draw: Draw, history: Ints) -> Floats:
-    """One row of logits in float32, after penalties and bans."""
+    """One row of logits in float32, after biases, penalties and bans."""
     scores: Floats = logits.astype(np.float32)
-    options = draw.options
+    recipe, options = draw.recipe, draw.recipe.options
+    if biases := options.logit_bias:
+        scores[list(biases)] += np.array(list(biases.values()), np.float32)
     if options.penalized:
         seen = np.unique(history)
         penalty = np.float32(options.repetition_penalty)
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
-        made, counts = np.unique(history[draw.prompt_length :], return_counts=True)
+        made, counts = np.unique(history[recipe.prompt_length :], return_counts=True)
         scores[made] -= counts.astype(np.float32) * np.float32(options.frequency_penalty)
         scores[made] -= np.float32(options.presence_penalty)
-    if draw.banned:
-        scores[list(draw.banned)] = -np.inf
+    if draw.position < recipe.earliest_end:
+        scores[list(recipe.end_ids)] = -np.inf
+    for *start, last in recipe.bad_sequences:
+        if not start or history[-len(start) :].tolist() == start:
+            scores[last] = -np.inf
     return scores
+
+
+def _scores(logits: Floats, token: int, count: int) -> Scores:
+    shifted = logits - logits.max()
+    logprobs = np.maximum(shifted - np.log(np.exp(shifted).sum()), LOWEST_LOGPROB)
+    top: list[int] = []
+    if count := min(count, logits.size):
+        likely = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+        top = likely[np.argsort(-logits[likely], kind="stable")[:count]].tolist()
+    rank = 1 + int((logits > logits[token]).sum())
+    return Scores(float(logprobs[token]), rank, [(i, float(logprobs[i])) for i in top])
 
 
 def candidates(scores: Floats, options: Options) -> tuple[Indices, Floats]:
@@ -88,16 +113,16 @@ def _choose(scores: Floats, draw: Draw) -> int:
     best = int(scores.argmax())  # NaN wins an argmax, so one check covers the row.
     if not np.isfinite(scores[best]):
         return NO_TOKEN
-    if draw.options.greedy:
+    if draw.recipe.options.greedy:
         return best
     with np.errstate(over="ignore"):
-        tokens, log_weights = candidates(scores, draw.options)
+        tokens, log_weights = candidates(scores, draw.recipe.options)
     return int(tokens[(log_weights + _gumbel(draw, tokens)).argmax()])
 
 
 def _gumbel(draw: Draw, tokens: Indices) -> Floats:
     """Noise under which the largest noisy log weight is a fair draw."""
-    key = _hash(_hash(np.array([draw.seed], np.uint64)) + np.uint64(draw.position))
+    key = _hash(_hash(np.array([draw.recipe.seed], np.uint64)) + np.uint64(draw.position))
     bits = _hash(key + tokens.astype(np.uint64) * _GOLDEN) >> np.uint64(32)
     uniform = (bits.astype(np.float32) + np.float32(0.5)) * np.float32(2**-32)
     # A rare token wins through a uniform near 0, which is where float32 is finest.

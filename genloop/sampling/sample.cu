@@ -3,83 +3,27 @@
 //
 // Each filter comes down to a floor, the lowest score that may still be drawn. The first pass
 // notes the best score in every tile of the row, so later passes skip the tiles below the floor.
-//
-// fused.py defines HALF_LOGITS, THREADS and TILE. No header is included, so that compiling needs
-// nothing but NVRTC.
 
-using u32 = unsigned int;
-using u64 = unsigned long long;
-
-constexpr int WARP = 32;
-constexpr int WARPS = THREADS / WARP;
 constexpr int PER_LANE = TILE / WARP;
-constexpr u32 ALL_LANES = 0xffffffffu;
 constexpr int NO_TOKEN = -1;
 constexpr float LOWEST = -3.402823466e38f;
-static_assert(WARPS == WARP, "one warp reduces the results of all warps");
 
-// A token's mark: two flags, and above them the number of times that it was generated.
-constexpr int IN_PROMPT = 1, BANNED = 2, GENERATED_ONCE = 4;
+// A token's mark: two flags, its place among the biases counted from 1, and above them the number
+// of times that it was generated.
+constexpr u32 IN_PROMPT = 1, BANNED = 2, FIRST_BIAS = 4;
+constexpr u32 GENERATED_ONCE = 2 * MAX_BIASES * FIRST_BIAS;
 
-struct Draw {  // _DRAW in fused.py packs this.
+struct Draw {  // _ROW and _RECIPE in fused.py pack this.
+  int slot, position;
+  int marks_row;   // -1 without biases, penalties or bans
+  int first_list;  // see mark_tokens
   u64 seed;
-  int slot, position, prompt_length;
-  int top_k;        // 0 keeps all
-  int marks_row;    // -1 without penalties or bans
-  int first_banned, banned_count;
+  int prompt_length, earliest_end;
+  int top_k;  // 0 keeps all
+  int end_count, bias_count, bad_count;
   float temperature;  // 0 is greedy
   float top_p, min_p_margin, repetition, frequency, presence;
-  int padding;
 };
-
-#if HALF_LOGITS
-using Logit = unsigned short;
-__device__ float widen(Logit half) {
-  float value;
-  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
-  return value;
-}
-#else
-using Logit = float;
-__device__ float widen(Logit value) { return value; }
-#endif
-
-__device__ float infinity() { return __int_as_float(0x7f800000); }
-
-// An integer that orders as the float does. Adding 0 makes -0 equal to +0.
-__device__ u32 to_key(float value) {
-  const u32 bits = __float_as_uint(value + 0.0f);
-  return bits >> 31 ? ~bits : bits | 0x80000000u;
-}
-
-__device__ float from_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
-
-// A score with its token, such that the maximum is the best score and, of equals, the lowest id.
-__device__ u64 to_entry(float score, int token) { return u64(to_key(score)) << 32 | ~u32(token); }
-__device__ float entry_score(u64 entry) { return from_key(u32(entry >> 32)); }
-__device__ int entry_token(u64 entry) { return int(~u32(entry)); }
-
-template <class T, class Combine>
-__device__ T warp_reduce(T value, Combine combine) {
-  for (int step = WARP / 2; step; step /= 2)
-    value = combine(value, __shfl_xor_sync(ALL_LANES, value, step));
-  return value;
-}
-
-// Every thread gets the result. The order is fixed, so sums repeat to the bit.
-template <class T, class Combine>
-__device__ T block_reduce(T value, Combine combine) {
-  __shared__ T of_warp[WARPS];
-  value = warp_reduce(value, combine);
-  __syncthreads();
-  if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = value;
-  __syncthreads();
-  return warp_reduce(of_warp[threadIdx.x % WARP], combine);
-}
-
-__device__ u64 best_entry(u64 entry) {
-  return block_reduce(entry, [](u64 a, u64 b) { return a > b ? a : b; });
-}
 
 // The k-th largest of the values that `each` visits, found one byte of its key at a time.
 template <class Each>
@@ -135,18 +79,21 @@ __device__ float gumbel(u64 key, int token) {
 struct Row {
   const Draw& draw;
   const Logit* logits;
-  const int* marks;
+  const u32* marks;
+  const float* biases;
   float* tile_best;
   int vocabulary, tiles;
 
   __device__ float score(int token) const {
     if (token >= vocabulary) return -infinity();
     float value = widen(logits[token]);
-    const int mark = marks ? marks[token] : 0;
+    const u32 mark = marks ? marks[token] : 0;
     if (!mark) return value;
     if (mark & BANNED) return -infinity();
-    value = value > 0 ? value / draw.repetition : value * draw.repetition;
+    if (const int place = mark % GENERATED_ONCE / FIRST_BIAS) value += biases[place - 1];
     const int generated = mark / GENERATED_ONCE;
+    if (!generated && !(mark & IN_PROMPT)) return value;
+    value = value > 0 ? value / draw.repetition : value * draw.repetition;
     return generated ? value - generated * draw.frequency - draw.presence : value;
   }
 
@@ -233,25 +180,42 @@ struct Row {
   }
 };
 
-__device__ void mark_tokens(const Draw& draw, const int* history, const int* banned, int vocabulary,
-                            int* marks) {
+// `lists` holds the end ids, the biased ids, their biases, where each bad sequence begins and where
+// the last ends, and the ids of those sequences.
+__device__ void mark_tokens(const Draw& draw, const int* history, const int* lists, int vocabulary,
+                            u32* marks, float* biases) {
+  const int* biased = lists + draw.end_count;
+  const int* bad_starts = biased + 2 * draw.bias_count;
+  const int* bad_ids = bad_starts + draw.bad_count + 1;
   for (int token = threadIdx.x; token < vocabulary; token += THREADS) marks[token] = 0;
   __syncthreads();
   for (int i = threadIdx.x; i < draw.position; i += THREADS) {
     if (i < draw.prompt_length) atomicOr(&marks[history[i]], IN_PROMPT);
     else atomicAdd(&marks[history[i]], GENERATED_ONCE);
   }
-  for (int i = threadIdx.x; i < draw.banned_count; i += THREADS)
-    atomicOr(&marks[banned[draw.first_banned + i]], BANNED);
+  if (draw.position < draw.earliest_end)
+    for (int i = threadIdx.x; i < draw.end_count; i += THREADS) atomicOr(&marks[lists[i]], BANNED);
+  for (int i = threadIdx.x; i < draw.bias_count; i += THREADS) {
+    atomicOr(&marks[biased[i]], (i + 1) * FIRST_BIAS);
+    biases[i] = __int_as_float(biased[draw.bias_count + i]);
+  }
+  for (int i = threadIdx.x; i < draw.bad_count; i += THREADS) {
+    const int last = bad_starts[i + 1] - 1, before = last - bad_starts[i];
+    bool completes = before <= draw.position;
+    for (int back = 1; completes && back <= before; ++back)
+      completes = history[draw.position - back] == bad_ids[last - back];
+    if (completes) atomicOr(&marks[bad_ids[last]], BANNED);
+  }
   __syncthreads();
 }
 
-// `draws` holds one Draw a row, and after them the banned ids of all rows. It and `chosen_on_host`
-// are pinned host memory.
+// `draws` holds one Draw a row, and after them the lists of all rows. It and `chosen_on_host` are
+// pinned host memory.
 extern "C" __global__ void __launch_bounds__(THREADS)
-sample(const Logit* logits, int* table, int vocabulary, int context, int* all_marks,
+sample(const Logit* logits, int* table, int vocabulary, int context, u32* all_marks,
        const Draw* draws, int* chosen_on_host, int* chosen) {
   extern __shared__ float tile_best[];
+  __shared__ float biases[MAX_BIASES];
   __shared__ Draw shared_draw;  // One read across the bus, and not one a warp.
   if (threadIdx.x < sizeof(Draw) / sizeof(int))
     reinterpret_cast<int*>(&shared_draw)[threadIdx.x] =
@@ -259,12 +223,13 @@ sample(const Logit* logits, int* table, int vocabulary, int context, int* all_ma
   __syncthreads();
   const Draw draw = shared_draw;
   int* history = table + u64(draw.slot) * context;
-  int* marks = draw.marks_row < 0 ? nullptr : all_marks + u64(draw.marks_row) * vocabulary;
-  if (marks)
-    mark_tokens(draw, history, reinterpret_cast<const int*>(draws + gridDim.x), vocabulary, marks);
+  u32* marks = draw.marks_row < 0 ? nullptr : all_marks + u64(draw.marks_row) * vocabulary;
+  const int* lists = reinterpret_cast<const int*>(draws + gridDim.x) + draw.first_list;
+  if (marks) mark_tokens(draw, history, lists, vocabulary, marks, biases);
 
   const int tiles = (vocabulary + TILE - 1) / TILE;
-  const Row row{draw, logits + u64(blockIdx.x) * vocabulary, marks, tile_best, vocabulary, tiles};
+  const Logit* own = logits + u64(blockIdx.x) * vocabulary;
+  const Row row{draw, own, marks, biases, tile_best, vocabulary, tiles};
   const int token = row.choose();
   if (threadIdx.x == 0) {
     chosen_on_host[blockIdx.x] = token;

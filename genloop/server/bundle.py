@@ -15,6 +15,7 @@ from genloop.manifest import DeviceKind
 _FOLDER = "packages"
 # The backend has imported the server's NumPy before any model, and only downloads need the hub.
 _LEFT_OUT = {"numpy", "huggingface-hub"}
+_PACKAGES = {"text": ["jinja2", "tokenizers"], "configs": ["tritonclient[grpc]"]}
 _PRELUDE = """\
 import sys
 from pathlib import Path
@@ -32,8 +33,8 @@ def bundle_packages(
     version: Path, device: DeviceKind, *jobs: Literal["text", "configs", "graph"]
 ) -> None:
     """Copy what those jobs need from this environment. CUDA itself stays the server's."""
-    packages = {"text": "tokenizers", "configs": "tritonclient[grpc]"}
-    needed = ["msgspec", *(packages.get(job) or _provider("onnxruntime", device) for job in jobs)]
+    needed = ["msgspec", *(name for job in jobs for name in _PACKAGES.get(job, ()))]
+    needed += [_provider("onnxruntime", device)] if "graph" in jobs else []
     needed += [_provider("cupy", device)] if device == "cuda" else []
     destination = version / _FOLDER
     ignore = shutil.ignore_patterns("__pycache__")

@@ -12,7 +12,7 @@ from genloop.errors import SetupError
 from genloop.limits import DEFAULT_MAX_QUEUE, Limits
 from genloop.manifest import Backend, Callee, DeviceKind, StepManifest
 from genloop.wire import step as step_wire
-from genloop.wire import vllm
+from genloop.wire.dialects import DEFAULT_DIALECT, DEFAULT_NAME, dialect_named
 from genloop.wire.tensor import Signature
 
 GENERATION_SOURCE = """\
@@ -44,7 +44,8 @@ _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")
 class Settings:
     """What can change without exporting the weights again."""
 
-    name: str = vllm.DEFAULT_NAME
+    name: str = DEFAULT_NAME
+    dialect: str = DEFAULT_DIALECT
     limits: Limits = Limits()
     max_queue: int = DEFAULT_MAX_QUEUE
     in_process: bool = False
@@ -69,12 +70,15 @@ def generation_config(
     """`step` is the step model's name, or in process the name of its graph in STEP_FOLDER."""
     parameters = {
         **({"step_file": f"{STEP_FOLDER}/{step}"} if settings.in_process else {"step_model": step}),
+        "dialect": settings.dialect,
         "max_queue": str(settings.max_queue),
         "prefix_cache": str(settings.prefix_cache).lower(),
         "profile": str(settings.profile).lower(),
         **parameters,
     }
-    config = _python_config(settings.name, vllm.INPUTS, vllm.OUTPUTS, parameters)
+    dialect = dialect_named(settings.dialect)
+    config = _python_config(settings.name, dialect.INPUTS, dialect.OUTPUTS, parameters)
+    config.max_batch_size = dialect.MAX_BATCH
     config.model_transaction_policy.decoupled = True
     return as_text(_placed(config, device, gpu))
 

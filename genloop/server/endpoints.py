@@ -3,12 +3,32 @@
 import contextlib
 import errno
 import socket
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Self
 
 from genloop.errors import SetupError
 
 LOOPBACK = "127.0.0.1"
+
+
+def resolve(host: str) -> str:
+    try:
+        # Given a name or an IPv6 address, Triton's HTTP server listens on 255.255.255.255.
+        return str(socket.getaddrinfo(host, None, socket.AF_INET)[0][4][0])
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"--host {host!r} is not an IPv4 address or a name for one.") from error
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        return socket.create_server((resolve(host), port), backlog=2048)
+    except OSError as error:
+        busy = error.errno in (errno.EADDRINUSE, errno.EACCES)
+        cause = str(error.strerror).partition(" (")[0]
+        raise SetupError(
+            f"Cannot listen on {host}:{port}: {cause}. Choose another {flag if busy else '--host'}."
+        ) from error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,27 +50,27 @@ class Endpoints:
 
     def claim(self) -> Self:
         """The same in numbers, having checked that all ports can be listened on together."""
-        try:
-            # Given a name or an IPv6 address, Triton's HTTP server listens on 255.255.255.255.
-            host = str(socket.getaddrinfo(self.host, None, socket.AF_INET)[0][4][0])
-        except (OSError, UnicodeError) as error:
-            raise SetupError(
-                f"--host {self.host!r} is not an IPv4 address or a name for one."
-            ) from error
+        host = resolve(self.host)
         claimed = {}
         with contextlib.ExitStack() as sockets:
             for service, port in self.ports.items():
-                try:
-                    listener = socket.create_server((host, port))
-                except OSError as error:
-                    busy = error.errno in (errno.EADDRINUSE, errno.EACCES)
-                    cause = str(error.strerror).partition(" (")[0]
-                    raise SetupError(
-                        f"Cannot listen on {self.address(service)}: {cause}. "
-                        f"Choose another {f'--{service}-port' if busy else '--host'}."
-                    ) from error
+                listener = listen(host, port, f"--{service}-port")
                 claimed[service] = sockets.enter_context(listener).getsockname()[1]
         return replace(self, host=host, **claimed)
+
+    @contextlib.contextmanager
+    def reserved(self) -> Iterator[Self]:
+        """Claimed, and kept from whoever else asks the kernel for a free port meanwhile.
+
+        A socket that is bound and does not listen lets the server bind the same port.
+        """
+        claimed = self.claim()
+        with contextlib.ExitStack() as sockets:
+            for port in claimed.ports.values():
+                holder = sockets.enter_context(socket.socket())
+                holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                holder.bind((claimed.host, port))
+            yield claimed
 
     def are_listening(self) -> bool:
         try:

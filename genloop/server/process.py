@@ -42,9 +42,11 @@ def run_server(
     use_gpu: bool = True,
 ) -> Iterator[Server]:
     """Start a server and wait until its models are ready. On exit, nothing of it is left."""
-    endpoints = endpoints.claim()
     parent = None if _PLAIN_PATH.fullmatch(tempfile.gettempdir()) else "/tmp"
-    with tempfile.TemporaryDirectory(prefix="genloop-", dir=parent) as name:
+    with (
+        endpoints.reserved() as endpoints,
+        tempfile.TemporaryDirectory(prefix="genloop-", dir=parent) as name,
+    ):
         scratch = Path(name)
         command, environment = installation.prepare(scratch)
         (scratch / "models").symlink_to(repository.absolute())

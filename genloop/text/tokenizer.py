@@ -1,5 +1,7 @@
 """A checkpoint's tokenizer, with the ids that start and end a text."""
 
+import functools
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -7,10 +9,17 @@ import tokenizers
 
 from genloop.errors import SetupError
 from genloop.manifest import TOKENIZER_FILE, GenerationManifest, read_manifest, require_file
+from genloop.text.chat import ChatTemplate
 
 
 class Tokenizer:
-    def __init__(self, backend: Any, start_id: int | None, end_ids: tuple[int, ...]) -> None:
+    def __init__(
+        self,
+        backend: Any,
+        start_id: int | None,
+        end_ids: tuple[int, ...],
+        template: ChatTemplate | None = None,
+    ) -> None:
         # Some checkpoints ship with these switched on, which would alter prompts without a word.
         backend.no_truncation()
         backend.no_padding()
@@ -21,6 +30,9 @@ class Tokenizer:
         self.size: int = backend.get_vocab_size(with_added_tokens=False)
         self.start_id = start_id
         self.end_ids = end_ids
+        self.render = (template or ChatTemplate()).render
+        self.text_of = functools.lru_cache(maxsize=1 << 16)(self._text_of)
+        self._anchor = self.encode("a", as_it_is=True)
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -30,14 +42,24 @@ class Tokenizer:
             backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # tokenizers raises bare Exceptions.
             raise SetupError(f"{path} cannot be read ({error}). Export it again.") from error
-        return cls(backend, manifest.start_id, manifest.end_ids)
+        return cls(backend, manifest.start_id, manifest.end_ids, ChatTemplate.load(path.parent))
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, as_it_is: bool = False) -> list[int]:
         # A rendered chat template brings its own start token, and a second one harms the answer.
-        started = self._start_text is not None and text.startswith(self._start_text)
+        as_it_is |= self._start_text is not None and text.startswith(self._start_text)
         # Unlike `encode`, the batch form releases the GIL, so live streams keep running.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=not started)
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=not as_it_is)
         return list(encoding.ids)
+
+    def spellings(self, words: Sequence[str]) -> list[tuple[int, ...]]:
+        """The ids of each word, with a space before it and without."""
+        if not words:
+            return []
+        texts = [
+            form for word in words for form in (word.lstrip() or word, f" {word.lstrip() or word}")
+        ]
+        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        return list(dict.fromkeys(tuple(each.ids) for each in encodings if each.ids))
 
     def decode(self, tokens: list[int], skip_special: bool = False) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=skip_special))
@@ -45,3 +67,7 @@ class Tokenizer:
     def is_silent(self, token: int, skip_special: bool) -> bool:
         """Whether decoding passes over it. A model's vocabulary is often padded past ours."""
         return (skip_special and token in self._special) or self._backend.id_to_token(token) is None
+
+    def _text_of(self, token: int) -> str:
+        """Its text in mid-sentence, where SentencePiece does not drop a leading space."""
+        return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -13,6 +14,8 @@ from genloop.errors import ModelError, ModelTimeoutError
 from genloop.triton.tensors import as_arrays, to_tensor
 
 Outputs = dict[str, Array]
+
+_LINGER_SECONDS = 0.2
 
 # Calls and sends share 32 threads in the server, so some are left for the sends. `async_exec`
 # would use asyncio's default executor, which has only a few more threads than there are cores.
@@ -111,6 +114,9 @@ class Model:
             deliver(error)
         finally:
             deliver(None)
+        # The backend has a thread that lets go of the iterator soon after its end. If that were
+        # the last reference, it would free Python objects without the GIL.
+        time.sleep(_LINGER_SECONDS)
 
     def _request(self, inputs: Mapping[str, object] | None, named: Mapping[str, object]) -> Any:
         tensors = [to_tensor(name, value) for name, value in {**(inputs or {}), **named}.items()]

@@ -1,11 +1,10 @@
 """The decoupled Triton model that clients call. One instance serves every stream."""
 
+import gc
 import logging
-from collections.abc import Collection
 from typing import Any, cast
 
 import msgspec
-import numpy as np
 import triton_python_backend_utils as pb_utils
 
 from genloop.device.choice import open_device
@@ -15,7 +14,7 @@ from genloop.engine.runner import Runner, runner_thread
 from genloop.errors import GenerationError, GenloopError, ModelError, SetupError, UnavailableError
 from genloop.limits import DEFAULT_MAX_QUEUE, Limits, parse_count, parse_switch
 from genloop.manifest import GenerationManifest, read_manifest
-from genloop.request import FinishReason, Output, Request
+from genloop.request import FinishReason
 from genloop.sampling import reference
 from genloop.sampling.base import Sampler
 from genloop.sampling.fused import FusedSampler
@@ -23,13 +22,21 @@ from genloop.steps.convention import Overrides
 from genloop.text.tokenizer import Tokenizer
 from genloop.triton.instance import Instance, loading
 from genloop.triton.link import BlsLink, Link, LocalLink
+from genloop.triton.sink import StreamSink
 from genloop.triton.stream import ResponseStream
-from genloop.wire import vllm
+from genloop.wire.dialects import DEFAULT_DIALECT, dialect_named
+from genloop.wire.inputs import Cancel, Describe
+from genloop.wire.outputs import Call
 from genloop.wire.report import Report
 
 log = logging.getLogger(__name__)
 
-_DEFAULTS = {"max_queue": str(DEFAULT_MAX_QUEUE), "prefix_cache": "true", "profile": "false"}
+_DEFAULTS = {
+    "dialect": DEFAULT_DIALECT,
+    "max_queue": str(DEFAULT_MAX_QUEUE),
+    "prefix_cache": "true",
+    "profile": "false",
+}
 
 
 class GenerationModel:
@@ -44,6 +51,7 @@ class GenerationModel:
             if not instance.decoupled:
                 raise SetupError(f"{instance.name} must be decoupled in its config.")
             parameters = _DEFAULTS | instance.parameters
+            self._dialect = dialect_named(parameters["dialect"])
             self._max_queue = parse_count("max_queue", parameters["max_queue"])
             self._prefix_cache = parse_switch("prefix_cache", parameters["prefix_cache"])
             self._breakdown = Breakdown()
@@ -61,14 +69,15 @@ class GenerationModel:
             ).result()
         self._host_fallbacks = _HostFallbacks(instance)
         self._engine: Engine | None = None
+        gc.freeze()  # Or each full collection would walk all that was imported, between two steps.
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
             stream = ResponseStream(request)
             try:
-                outputs = vllm.wanted_outputs(stream.inputs, request.requested_output_names())
-                call = vllm.decode_request(stream.inputs, request.parameters())
-                self._dispatch(call, _Sink(stream, outputs))
+                requested = request.requested_output_names()
+                call = self._dialect.decode(stream.inputs, request.parameters(), requested)
+                self._dispatch(call, stream)
             except GenloopError as error:
                 stream.fail(error)
             except Exception as error:
@@ -80,15 +89,16 @@ class GenerationModel:
             self._engine.close()
         self._thread.shutdown()
 
-    def _dispatch(self, call: Request | vllm.Cancel | vllm.Describe, sink: "_Sink") -> None:
+    def _dispatch(self, call: Call, stream: ResponseStream) -> None:
         self._engine = self._engine or self._start_engine()
-        match call:
-            case Request():
-                self._engine.submit(call, sink)
-            case vllm.Cancel(key):
+        match call.action:
+            case list(requests):
+                sequences = sum(request.options.n for request in requests)
+                self._engine.submit(requests, StreamSink(stream, call.reply, sequences))
+            case Cancel(key):
                 self._engine.cancel(key)
-                sink.answer("", FinishReason.CANCELLED)
-            case vllm.Describe():
+                StreamSink(stream, call.reply).answer("", FinishReason.CANCELLED)
+            case Describe():
                 report = Report(
                     step_model=self._link.name,
                     loop_on_gpu=self._device.is_gpu,
@@ -97,7 +107,8 @@ class GenerationModel:
                     reused_tokens=self._engine.reused_tokens,
                     seconds=self._profile.seconds if self._profile else None,
                 )
-                sink.answer(msgspec.json.encode(report).decode(), FinishReason.STOP)
+                text = msgspec.json.encode(report).decode()
+                StreamSink(stream, call.reply).answer(text, FinishReason.STOP)
 
     def _start_engine(self) -> Engine:
         """Done at the first request: it takes calls to the step model, and Triton allows none
@@ -106,12 +117,14 @@ class GenerationModel:
             step = self._thread.submit(self._link.connect).result()
         except ModelError as error:
             raise UnavailableError(str(error)) from error
+        in_process = self._link.name is None
         runner = Runner(
             step,
             self._device,
             self._sampler,
             self._thread,
             self._breakdown,
+            inline=in_process,
             step_is_queued=self._link.queues,
             on_host_logits=self._host_fallbacks.record,
         )
@@ -122,29 +135,8 @@ class GenerationModel:
             self._tokenizer,
             self._max_queue,
             prefix_cache=paged and self._prefix_cache,
-            look_ahead=paged and self._device.is_gpu,
+            look_ahead=paged and self._device.is_gpu and (self._link.queues or not in_process),
         )
-
-
-class _Sink:
-    """The engine's outputs, in the dialect's tensors."""
-
-    def __init__(self, stream: ResponseStream, outputs: Collection[str]) -> None:
-        self._stream = stream
-        self._outputs = outputs
-
-    def send(self, output: Output) -> None:
-        send = self._stream.end if output.finish_reason else self._stream.send
-        send(vllm.encode_output(output, self._outputs))
-
-    def answer(self, text: str, reason: FinishReason) -> None:
-        self.send(Output(text, np.empty(0, np.int32), 0, reason))
-
-    def fail(self, error: GenloopError) -> None:
-        self._stream.fail(error)
-
-    def is_cancelled(self) -> bool:
-        return self._stream.cancelled
 
 
 class _HostFallbacks:

@@ -10,7 +10,7 @@ from weights import weights_read
 
 from genloop.manifest import StepManifest, read_manifest
 from genloop.request import Options
-from genloop.sampling.base import Draw
+from genloop.sampling.base import Draw, Recipe
 from genloop.server.cache import cached_export
 from genloop.wire.step import Spans
 
@@ -95,6 +95,6 @@ def _on_gpu(work: Work) -> Iterator[Figures]:
     for rows in (1, 64):
         scores = np.random.default_rng().normal(0, 3, (rows, model.vocabulary))
         logits = cupy.asarray(scores.astype(np.float16))
-        sample = sampler([Draw(row, 1, 1, options, seed=row) for row in range(rows)])
+        sample = sampler([Draw(row, 1, Recipe(options, seed=row)) for row in range(rows)])
         each = milliseconds(lambda sample=sample, logits=logits: sample(logits, table), 100)
         yield {f"sampler_us_{rows}": 1000 * each}

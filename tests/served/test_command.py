@@ -24,9 +24,9 @@ GENLOOP = [sys.executable, "-m", "genloop"]
 ANY_PORTS = ["--http-port=0", "--grpc-port=0", "--metrics-port=0"]
 
 
-def genloop(*arguments, **environment):
-    command = [*GENLOOP, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+def genloop(*arguments, typed="", **environment):
+    command, environment = [*GENLOOP, *map(str, arguments)], os.environ | environment
+    return subprocess.run(command, input=typed, capture_output=True, text=True, env=environment)
 
 
 def refusal(*arguments, **environment):

@@ -58,7 +58,7 @@ def test_options_come_from_the_requests_parameters_or_from_tensors(server, expec
 
 def test_refusals_carry_their_kind(server):
     assert infer(server, stream=True) == [
-        "[invalid_request] give exactly one of text_input and input_ids"
+        "[invalid_request] give exactly one of text_input, input_ids and messages"
     ]
     assert infer(server, text_input=b"\xff") == [
         "[invalid_request] text_input is not valid UTF-8 at byte 0"

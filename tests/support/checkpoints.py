@@ -8,6 +8,13 @@ import tokenizers
 START_ID, END_ID = 256, 257
 VOCABULARY = 260  # Two more than the tokenizer has, as real checkpoints pad theirs.
 
+TEMPLATE = """{{ bos_token }}
+{%- for message in messages %}
+    {% if message.role == "tool" %}{{ raise_exception("no tools here") }}{% endif %}
+[{{ message.role }}] {{ message.content | trim }}{{ eos_token }}
+{% endfor %}
+{% if add_generation_prompt %}[assistant{{ mood }}] {% endif %}"""
+
 _LLAMA = {
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -80,7 +87,10 @@ def save_tiny(name, folder, **changes):
         torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2)
     model.save_pretrained(folder, max_shard_size="100KB" if "sharded" in name else "1GB")
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>"
+        tokenizer_object=byte_tokenizer(),
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=None if family == "gpt2" else TEMPLATE,
     ).save_pretrained(folder)
 
 

@@ -29,6 +29,15 @@ class Oracle:
         )
         return output[0, len(prompt) :].tolist()
 
+    def logprobs(self, prompt, tokens):
+        """A row for each of `tokens`, given those before it."""
+        logits = self._torch.tensor(self.logits(prompt + tokens[:-1])[len(prompt) - 1 :])
+        return logits.log_softmax(-1).numpy()
+
+    def chat_ids(self, messages, **variables):
+        options = {"add_generation_prompt": True, "return_dict": False} | variables
+        return self.tokenizer.apply_chat_template(messages, **options)
+
     def regrets(self, prompt, tokens):
         """For each of `tokens`, how far its logit is below the best one, given those before it."""
         logits = self.logits(prompt + tokens[:-1])[len(prompt) - 1 :]

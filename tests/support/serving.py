@@ -14,10 +14,11 @@ import numpy as np
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
+from genloop.gateway.hosting import run_gateway
 from genloop.limits import Limits
 from genloop.manifest import Target
 from genloop.server.configs import Settings
-from genloop.server.endpoints import Endpoints
+from genloop.server.endpoints import Endpoints, listen
 from genloop.server.installation import Installation
 from genloop.server.launch import Served, launch
 from genloop.server.process import run_server
@@ -37,6 +38,16 @@ def serve(checkpoint, device, precision=None, quantization=None, **given):
     served = Served(str(checkpoint), settings, device, precision, quantization=quantization)
     with launch(served, installation()) as running:
         yield running[0]
+
+
+@contextlib.contextmanager
+def gateway(server, api_key=None):
+    """The gateway's base URL."""
+    with (
+        listen("127.0.0.1", 0, "") as listener,
+        run_gateway(listener, server.url, ["genloop"], api_key, drain=1),
+    ):
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
 
 
 def installation():

@@ -153,11 +153,14 @@ async def a_decoupled_callee_is_an_async_iterator(xp):
 
 
 async def inputs_outlive_execute(xp):
-    async def late(i):
-        stream = Model("handlers").stream(how="late inputs", values=xp.full(1000, i, np.int64))
+    async def late():
+        stream = Model("handlers").stream(how="late inputs", values=xp.full(1000, 7, np.int64))
         return [set(output["n"].tolist()) async for output in stream]
 
-    assert await asyncio.gather(*map(late, range(16))) == [[{i}] for i in range(16)]
+    waiting = asyncio.ensure_future(late())
+    while not waiting.done():  # These take whatever memory the server has freed.
+        await echo(flat=xp.zeros(2000, np.int32))
+    assert waiting.result() == [{7}]
 
 
 def memory_calls_are_harmless_when_there_is_nothing_to_do(xp):

@@ -69,5 +69,5 @@ def test_a_device_output_reaches_a_clients_cuda_shared_memory(server):
         client.async_stream_infer("counter", tensors(frames=3), outputs=[output])
         client.stop_stream()
         client.unregister_cuda_shared_memory()
-    assert not any(results.get().get_response().raw_output_contents for _ in range(3))
     assert frame.tolist() == list(range(2, 10))
+    assert not any(any(results.get().get_response().raw_output_contents) for _ in range(3))

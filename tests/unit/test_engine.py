@@ -111,17 +111,26 @@ class Rig:
         queue=64,
         tokenizer=TOKENIZER,
         size=4,
+        inline=False,
         **modes,
     ):
         capacity, device = Capacity(context, streams, blocks, size, 8, VOCABULARY), HostDevice()
         self.network = Network(capacity, logits)
         step = PagedStep(self.network, capacity)
-        runner = Runner(step, device, reference.sampler, runner_thread(device), Breakdown())
+        runner = Runner(
+            step,
+            device,
+            reference.sampler,
+            runner_thread(device),
+            Breakdown(),
+            inline=inline,
+            step_is_queued=inline,
+        )
         self.engine = Engine(runner, tokenizer, queue, **modes)
 
     def submit(self, prompt="a", sink=None, streaming=True, echo=False, key=None, **options):
         sink = sink or Recorder()
-        self.engine.submit(Request(prompt, Options(**options), streaming, echo, key), sink)
+        self.engine.submit([Request(prompt, Options(**options), streaming, echo, key)], sink)
         return sink
 
     @contextlib.contextmanager
@@ -134,12 +143,15 @@ class Rig:
             allowed.release()
 
 
-@pytest.fixture(params=[False, True], ids=["in turn", "looking ahead"])
+@pytest.fixture(
+    params=[{}, {"look_ahead": True}, {"look_ahead": True, "inline": True}],
+    ids=["in turn", "looking ahead", "inline"],
+)
 def rig(request, caplog):
     rigs = []
 
     def make(logits=chaotic, **limits):
-        rigs.append(Rig(logits, **{"look_ahead": request.param} | limits))
+        rigs.append(Rig(logits, **request.param | limits))
         return rigs[-1]
 
     yield make

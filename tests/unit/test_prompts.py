@@ -2,6 +2,7 @@ import pytest
 
 from genloop import SetupError
 from genloop.client.prompts import Line, read_prompts
+from genloop.request import Chat
 
 TEXT = "Once  upon\n  é\u2028🦩 \n"
 JSON_LINES = '{"prompt": "a\\nb", "id": 7, "seed": "3", "top_k": null}\n"c"\n[1, 2]\n'
@@ -50,6 +51,11 @@ def test_a_bad_line_is_named_and_loses_no_other(tmp_path, line, fault):
     first, bad, last = read(tmp_path, "p.jsonl", b'"a"\n\n' + line + b'\n"b"')
     assert (first, bad.number, last) == (Line(1, "a"), 3, Line(4, "b"))
     assert fault in bad.fault
+
+
+def test_messages(tmp_path):
+    [line] = read(tmp_path, "p", b'{"messages": [{"role": "user", "content": "a"}], "n": 2}')
+    assert line == Line(1, Chat([{"role": "user", "content": "a"}]), {"n": 2})
 
 
 def test_an_empty_file(tmp_path):

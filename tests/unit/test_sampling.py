@@ -10,14 +10,14 @@ from genloop.device.arrays import to_host
 from genloop.device.host import HostDevice
 from genloop.request import Options
 from genloop.sampling import reference
-from genloop.sampling.base import NO_TOKEN, Draw
-from genloop.sampling.fused import FusedSampler, kernel_source
+from genloop.sampling.base import NO_TOKEN, Draw, Recipe
+from genloop.sampling.fused import KERNELS, FusedSampler, kernel_source
 
 inf, nan = np.inf, np.nan
 
 
 def runner(device, sampler):
-    def run(logits, draws, histories=()):
+    def run(logits, draws, histories=(), detailed=False):
         table = np.zeros((len(draws), max(draw.position for draw in draws) + 1), np.int32)
         for slot, history in enumerate(histories):
             table[slot, : len(history)] = history
@@ -29,7 +29,7 @@ def runner(device, sampler):
             if token != NO_TOKEN:
                 expected[draw.slot, draw.position] = token
         assert (to_host(table) == expected).all()
-        return tokens
+        return (tokens, chosen.details()) if detailed else tokens
 
     return run
 
@@ -46,7 +46,9 @@ def sample(device, request):
 def many(sample, row, count, history=(), prompt_length=0, banned=(), dtype=np.float32, **options):
     """`count` draws from one row, each with its own seed."""
     options = Options(**options)
-    draws = [Draw(i, len(history), prompt_length, options, i, banned) for i in range(count)]
+    draws = [
+        Draw(i, len(history), Recipe(options, i, prompt_length, (0,), banned)) for i in range(count)
+    ]
     return sample(np.tile(np.array(row, dtype), (count, 1)), draws, [history] * count)
 
 
@@ -101,7 +103,7 @@ def test_draws_follow_the_distribution_of_transformers(sample, options):
 
 
 def test_one_seed_gives_independent_draws_at_successive_positions(sample):
-    draws = [Draw(0, position, 0, Options(), 7) for position in range(3000)]
+    draws = [Draw(0, position, Recipe(Options(), 7)) for position in range(3000)]
     tokens = np.array(sample(np.zeros((3000, 5), np.float32), draws))
     assert_distributed_as(tokens[::2] * 5 + tokens[1::2], np.full(25, 1 / 25))
 
@@ -109,8 +111,8 @@ def test_one_seed_gives_independent_draws_at_successive_positions(sample):
 def test_a_seeded_row_does_not_depend_on_its_neighbours(sample):
     logits = np.random.default_rng(2).normal(size=(8, 1000)).astype(np.float32)
     for position in range(20):
-        seeded = Draw(0, position, 0, Options(top_p=0.9), 11)
-        others = [Draw(i, i, 0, Options(top_k=i), 100 + i) for i in range(1, 8)]
+        seeded = Draw(0, position, Recipe(Options(top_p=0.9), 11))
+        others = [Draw(i, i, Recipe(Options(top_k=i), 100 + i)) for i in range(1, 8)]
         assert sample(logits[-1:], [seeded]) == sample(logits, [*others, seeded])[-1:]
 
 
@@ -130,8 +132,18 @@ def test_a_seeded_row_does_not_depend_on_its_neighbours(sample):
         ([3e38, -3e38], {"temperature": 1e-5}, {0}),
         ([1, 3, 3], {"temperature": 0}, {1}),
         ([-inf, 0, -inf, 0], {"top_k": 3, "top_p": 0.99}, {1, 3}),
-        ([9, 1, 1, 9], {"banned": (0, 3)}, {1, 2}),
-        ([9, 1], {"banned": (0, 1)}, {NO_TOKEN}),
+        ([9, 1, 1, 9], {"banned": ((0,), (3,))}, {1, 2}),
+        ([9, 1], {"banned": ((0,), (1,))}, {NO_TOKEN}),
+        ([1, 1, 1], {"banned": ((2, 1, 0), (0, 1), (2, 2, 1, 2)), "history": [2, 1]}, {1, 2}),
+        ([50, 1], {"min_tokens": 2, "history": [1, 1], "prompt_length": 1}, {1}),
+        ([50, 1], {"min_tokens": 2, "history": [1, 1, 1], "prompt_length": 1}, {0}),
+        ([50, 1, 1], {"logit_bias": {0: -100, 2: 0.5}}, {1, 2}),
+        ([2, 1], {"logit_bias": {1: 1.5}, "repetition_penalty": 2, "temperature": 0}, {1}),
+        (
+            [2, 1],
+            {"logit_bias": {1: 2}, "repetition_penalty": 2, "temperature": 0, "history": [1]},
+            {0},
+        ),
     ],
     ids=str,
 )
@@ -160,8 +172,26 @@ def test_only_the_repetition_penalty_sees_the_prompt(sample, row, options, token
 @pytest.mark.parametrize("bad", [[nan] * 3, [1, nan, 2], [1, inf, 2], [-inf] * 3])
 def test_only_the_row_without_a_distribution_fails(sample, bad, temperature):
     logits = np.array([[-inf, 1, -inf], bad, [-inf, -inf, 0]], np.float16)
-    draws = [Draw(i, 0, 0, Options(temperature=temperature, top_p=0.5), i) for i in range(3)]
+    draws = [Draw(i, 0, Recipe(Options(temperature=temperature, top_p=0.5), i)) for i in range(3)]
     assert sample(logits, draws) == [1, NO_TOKEN, 2]
+
+
+def test_logprobs_are_of_the_logits_as_they_came(sample):
+    logits = np.array([[0, 0, 0, 0], [*np.log([0.2, 0.6, 0.2]), -inf], [1, 2, 3, 4]], np.float32)
+    options = Options(logprobs=20, logit_bias={2: 100}, temperature=0.5)
+    recipes = [Recipe(Options(), 0), Recipe(options, 0), Recipe(Options(), 0, keep_logits=True)]
+    tokens, details = sample(logits, [Draw(i, 0, r) for i, r in enumerate(recipes)], detailed=True)
+    assert (tokens[1], sorted(details), details[1].logits, details[2].scores) == (
+        2,
+        [1, 2],
+        None,
+        None,
+    )
+    logprob, rank, top = details[1].scores
+    assert (np.exp(logprob), rank) == (pytest.approx(0.2), 2)
+    assert [token for token, _ in top] == [1, 0, 2, 3]
+    assert [value for _, value in top] == pytest.approx([*np.log([0.6, 0.2, 0.2]), -9999])
+    assert details[2].logits.tolist() == [1, 2, 3, 4]
 
 
 @pytest.mark.gpu
@@ -178,6 +208,8 @@ def test_the_kernel_equals_the_reference(cuda, vocabulary, dtype):
         "repetition_penalty": [1, 1, 1.3],
         "presence_penalty": [0, 0, 0.7],
         "frequency_penalty": [0, 0, -0.3, 0.4],
+        "min_tokens": [0, 0, 700],
+        "logprobs": [None, None, 0, 1, 20],
     }
     logits = random.normal(size=(rows, vocabulary)) * random.choice([0.1, 1, 4], (rows, 1))
     logits[random.random(logits.shape) < 0.05] = -inf
@@ -185,28 +217,42 @@ def test_the_kernel_equals_the_reference(cuda, vocabulary, dtype):
     # Histories and bans are of likely tokens, so that they change the result.
     likely = np.argsort(-logits.astype(np.float32))[:, :30]
     histories = [random.choice(row, random.integers(1, 1500)) for row in likely]
-    draws = [
-        Draw(
-            slot,
-            len(history),
-            int(random.integers(len(history))),
-            Options(
-                **{name: values[random.integers(len(values))] for name, values in choices.items()}
-            ),
+
+    def draw(slot, history):
+        options = {name: values[random.integers(len(values))] for name, values in choices.items()}
+        biased = random.permutation(vocabulary)[: random.choice([0, 0, 3, 1024])].tolist()
+        biases = dict(zip(biased, random.normal(0, 3, len(biased)).tolist(), strict=True))
+        first, second, third = likely[slot, :3].tolist()
+        bad = ((second,), (*history[-2:].tolist(), first), (first, second, third))
+        recipe = Recipe(
+            Options(max_tokens=700, logit_bias=biases, **options),
             int(random.integers(2**64, dtype=np.uint64)),
-            tuple(likely[slot, : random.integers(3)].tolist()),
+            int(random.integers(len(history))),
+            (first, third)[: random.integers(3)],
+            bad[: random.choice([0, 0, 1, 3])],
         )
-        for slot, history in enumerate(histories)
-    ]
+        return Draw(slot, len(history), recipe)
+
+    draws = [draw(*each) for each in enumerate(histories)]
     cuda.activate()
-    expected = runner(HostDevice(), reference.sampler)(logits, draws, histories)
-    assert runner(cuda, FusedSampler(cuda))(logits, draws, histories) == expected
+    expected, details = runner(HostDevice(), reference.sampler)(logits, draws, histories, True)
+    tokens, got = runner(cuda, FusedSampler(cuda))(logits, draws, histories, True)
+    assert tokens == expected
+    assert details
+    for row, ((logprob, rank, top), _) in details.items():
+        assert (got[row].scores.logprob, got[row].scores.rank) == (near(logprob), rank)
+        assert got[row].scores.top == [(token, near(value)) for token, value in top]
+
+
+def near(logprob):
+    return pytest.approx(logprob, abs=1e-4)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="no nvcc")
 @pytest.mark.parametrize("half_logits", [False, True])
-def test_the_kernel_compiles_without_warnings(tmp_path, half_logits):
-    (tmp_path / "sample.cu").write_text(kernel_source(half_logits))
-    command = ["nvcc", "-std=c++17", "-Werror=all-warnings", "-ptx", "sample.cu"]
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_kernels_compile_without_warnings(tmp_path, name, half_logits):
+    (tmp_path / "kernel.cu").write_text(kernel_source(name, half_logits))
+    command = ["nvcc", "-std=c++17", "-Werror=all-warnings", "-ptx", "kernel.cu"]
     subprocess.run(command, cwd=tmp_path, check=True)
-    assert ".entry sample(" in (tmp_path / "sample.ptx").read_text()
+    assert f".entry {name}(" in (tmp_path / "kernel.ptx").read_text()

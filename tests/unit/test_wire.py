@@ -5,36 +5,39 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays as any_array
 
 from genloop import InvalidRequestError
-from genloop.client.exchange import SamplingOptions
+from genloop.client.question import SamplingOptions
 from genloop.errors import SetupError, tag, untag
-from genloop.request import Options, Request
-from genloop.wire import options, vllm
+from genloop.request import Options, Output, Request
+from genloop.wire import options, trtllm, vllm
+from genloop.wire.inputs import Cancel
 from genloop.wire.tensor import NUMPY_TYPES
 
 
-def arrays(**inputs):
+def arrays(dialect=vllm, **inputs):
     def array(name, value):
         values = value if isinstance(value, list) else [value]
         values = [json.dumps(v) if isinstance(v, dict) else v for v in values]
         values = [v.encode() if isinstance(v, str) else v for v in values]
-        return np.array(values, NUMPY_TYPES[vllm.INPUTS[name].dtype])
+        batch = [values] if dialect.MAX_BATCH else values
+        return np.array(batch, NUMPY_TYPES[dialect.INPUTS[name].dtype])
 
     return {name: array(name, value) for name, value in inputs.items() if value is not None}
 
 
-def decode(parameters=None, text_input="a", **inputs):
-    return vllm.decode_request(
-        arrays(text_input=text_input, **inputs), json.dumps(parameters or {})
-    )
+def decode(parameters=None, text_input="a", dialect=vllm, **inputs):
+    tensors = arrays(dialect, text_input=text_input, **inputs)
+    action, _ = dialect.decode(tensors, json.dumps(parameters or {}), dialect.OUTPUTS)
+    return action[0] if isinstance(action, list) else action
 
 
 def test_defaults():
     assert decode() == Request("a", Options(), streaming=False, echo_prompt=True)
     assert decode(stream=True) == Request("a", Options(), streaming=True, echo_prompt=False)
     assert decode(text_input=None, input_ids=[4, 5]).prompt == [4, 5]
-    assert decode(text_input=None, cancel="key") == vllm.Cancel("key")
+    assert decode(text_input=None, cancel="key") == Cancel("key")
 
 
 @pytest.mark.parametrize(
@@ -48,6 +51,13 @@ def test_defaults():
         ({"stop": [""], "bad_words": [""], "seed": None, "n": 1, "logprobs": None}, {}),
         ({"seed": "-3", "top_k": -1}, {"seed": -3, "top_k": -1}),
         ({"seed": 2**64 - 1}, {"seed": 2**64 - 1}),
+        ({"n": "2", "best_of": "2", "logprobs": "3"}, {"n": 2, "logprobs": 3}),
+        ({"logprobs": False, "use_beam_search": "false", "length_penalty": "1.0"}, {}),
+        (
+            {"logit_bias": {"5": "-2"}, "bad_words": "x"},
+            {"logit_bias": {5: -2}, "bad_words": ("x",)},
+        ),
+        ({"logit_bias": '{"5": 1}'}, {"logit_bias": {5: 1}}),
     ],
     ids=str,
 )
@@ -84,8 +94,13 @@ def test_tensors_override_sampling_parameters_which_override_parameters():
         ({"stop": ["x"] * 65}, "stop is 65; the limit is 64"),
         ({"stop": "x" * 1025}, "stop string is 1025; the limit is 1024"),
         ({"temprature": 1}, "'temprature' is not an option; did you mean temperature"),
-        ({"n": 2}, "n = 2 is not supported"),
-        ({"logprobs": 0}, "logprobs = 0 is not supported"),
+        ({"n": 129}, "n must be from 1 to 128"),
+        ({"n": 2, "best_of": 3}, "best_of = 3 is not supported"),
+        ({"logprobs": 21}, "logprobs must be from 0 to 20"),
+        ({"prompt_logprobs": 0}, "prompt_logprobs = 0 is not supported"),
+        ({"logit_bias": {"a": 1}}, "logit_bias must be an object of token ids and numbers"),
+        ({"logit_bias": {"1": float("nan")}}, "logit_bias must be from -100 to 100"),
+        ({"bad_words": ["\ud800"]}, "bad_words must be a string"),
         ("{", "sampling_parameters is not valid JSON"),
         ("[" * 10**5, "sampling_parameters is not valid JSON"),
         ("[]", "sampling_parameters must be a JSON object"),
@@ -100,15 +115,16 @@ def test_a_bad_option_is_named_with_its_limit(given, message):
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        ({"text_input": None}, "exactly one of text_input and input_ids"),
-        ({"input_ids": [1]}, "exactly one of text_input and input_ids"),
+        ({"text_input": None}, "exactly one of text_input, input_ids and messages"),
+        ({"input_ids": [1]}, "exactly one of text_input, input_ids and messages"),
         ({"text_input": b"a\xff"}, "text_input is not valid UTF-8 at byte 1"),
-        ({"return_logprobs": True}, "return_logprobs is not supported"),
-        ({"bad_words": ["x"]}, "bad_words = .* is not supported"),
+        ({"chat_template_kwargs": "{}"}, "chat_template_kwargs needs messages"),
+        ({"dialect": trtllm, "beam_width": 2}, "beam_width = 2 is not supported"),
+        ({"dialect": trtllm, "length_penalty": 1.5}, "length_penalty = 1.5 is not supported"),
         ({"cancel_key": "1"}, "cancel_key must have 16 to 256"),
         ({"cancel": "k" * 16}, "cancel goes in a request of its own"),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_tensor_is_named(inputs, message):
     with pytest.raises(InvalidRequestError, match=message):
@@ -120,13 +136,58 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=2),
     max_leaves=4,
 )
-NAMES = st.sampled_from([*options.TYPES, *options.UNSUPPORTED, "stream", "stop_words", "\ud800"])
+NAMES = st.sampled_from(
+    [*options.TYPES, *options.UNSUPPORTED, "stream", "stop_words", "best_of", "\ud800"]
+)
 
 
-@given(st.dictionaries(NAMES, JSON, max_size=2))
-def test_any_json_is_understood_or_refused(given):
+DIALECTS = st.sampled_from([vllm, trtllm])
+
+
+@given(st.dictionaries(NAMES, JSON, max_size=2), DIALECTS)
+def test_any_json_is_understood_or_refused(given, dialect):
+    for way in ("sampling_parameters", "parameters"):
+        with contextlib.suppress(InvalidRequestError):
+            assert isinstance(decode(dialect=dialect, **{way: given}), Request)
+
+
+@given(st.lists(st.fixed_dictionaries({"role": st.just("user") | JSON, "content": JSON}) | JSON))
+def test_any_messages_are_understood_or_refused(messages):
     with contextlib.suppress(InvalidRequestError):
-        assert isinstance(decode(sampling_parameters=given), Request)
+        chat = decode(text_input=None, messages=json.dumps(messages)).prompt
+        assert all(isinstance(message["content"], str) for message in chat.messages)
+
+
+@given(st.data(), DIALECTS)
+def test_any_tensors_that_triton_lets_through_are_understood_or_refused(data, dialect):
+    tensors = arrays(dialect, text_input="a")
+    for name in data.draw(st.sets(st.sampled_from(list(dialect.INPUTS)), max_size=4)):
+        dtype, dims = dialect.INPUTS[name]
+        size = 1 if dims == (1,) else data.draw(st.integers(0, 3))
+        shape = (1, size) if dialect.MAX_BATCH else (size,)
+        elements = st.binary(max_size=4) if dtype == "STRING" else None
+        tensors[name] = data.draw(any_array(NUMPY_TYPES[dtype], shape, elements=elements))
+    with contextlib.suppress(InvalidRequestError):
+        assert dialect.decode(tensors, "{}", dialect.OUTPUTS).action
+
+
+@pytest.mark.parametrize(
+    ("inputs", "clean"),
+    [
+        ({}, {"temperature": 0, "top_k": 1}),
+        ({"top_k": 1, "top_p": 0, "beam_width": 1, "pad_id": 2}, {"temperature": 0, "top_k": 1}),
+        ({"top_k": 5, "top_p": 0, "stop_words": [""], "bad_words": [""]}, {"top_k": 5}),
+        (
+            {"top_p": 0.5, "random_seed": 3, "min_length": 2},
+            {"top_p": 0.5, "seed": 3, "min_tokens": 2},
+        ),
+        ({"top_p": 1, "random_seed": 3, "seed": 4, "num_return_sequences": 2}, {"seed": 4, "n": 2}),
+    ],
+    ids=str,
+)
+def test_the_meanings_of_tensorrt_llm(inputs, clean):
+    expected = Request("a", Options(include_stop_str_in_output=True, **clean))
+    assert decode(dialect=trtllm, **inputs) == expected
 
 
 @pytest.mark.parametrize(
@@ -140,7 +201,8 @@ def test_any_json_is_understood_or_refused(given):
     ],
 )
 def test_only_requested_outputs_are_built(flags, requested, wanted):
-    assert vllm.wanted_outputs(arrays(**flags), requested) == wanted
+    _, reply = vllm.decode(arrays(text_input="a", **flags), "{}", requested)
+    assert list(reply.encode(Output("", np.ones(1, np.int32), 1, None), is_last=True)) == wanted
 
 
 def test_the_clients_take_every_option():

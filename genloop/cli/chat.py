@@ -1,0 +1,150 @@
+"""The `chat` command."""
+
+import contextlib
+import re
+import sys
+from typing import Annotated, Any
+
+from typer import Option
+
+from genloop.cli import flags
+from genloop.cli.console import console, progress
+from genloop.cli.flags import DeviceChoice, DtypeChoice, QuantizeChoice
+from genloop.cli.source import reach
+from genloop.client import Client
+from genloop.errors import GenloopError, InvalidRequestError
+from genloop.request import FinishReason
+from genloop.server.source import DEFAULT_MODEL
+from genloop.wire.options import parse_options
+
+_HELP = """\
+Ctrl-C stops an answer, and Ctrl-D or /exit leaves. End a line with \\ to go on to another.
+/retry answers again, /undo drops the last turn, and /clear starts over."""
+# A model's text must not be able to move the cursor or retitle the window.
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def chat(
+    system: Annotated[str | None, Option(help="The system message.")] = None,
+    max_tokens: Annotated[int | None, Option(help="The most tokens in an answer.")] = None,
+    temperature: flags.Temperature = 0.7,
+    top_k: flags.TopK = 0,
+    top_p: flags.TopP = 0.9,
+    seed: flags.Seed = None,
+    url: flags.Url = None,
+    name: flags.ChosenName = None,
+    model: Annotated[str, Option(help=flags.MODEL_HELP)] = DEFAULT_MODEL,
+    device: flags.Device = DeviceChoice.auto,
+    dtype: flags.Dtype = DtypeChoice.auto,
+    quantize: flags.Quantize = QuantizeChoice.none,
+    in_process: flags.InProcess = False,
+    tokenizer: flags.Tokenizer = None,
+    override: flags.Override = None,
+    tritonserver: flags.Tritonserver = None,
+    log_file: flags.LogFile = None,
+) -> None:
+    """Talk with a model in the terminal."""
+    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+    options = sampling | {"max_tokens": max_tokens}
+    parse_options(options)
+    served = flags.served(
+        model, device, dtype, quantize, tokenizer, override, in_process=in_process
+    )
+    with (
+        reach(url, name, served, 1, tritonserver, log_file) as (url, name),
+        Client(url, model=name, token_ids=False) as client,
+    ):
+        conversation = _Conversation(client, system, options)
+        conversation.check()
+        progress(_HELP)
+        while (line := _read_line()) not in (None, "/exit", "/quit"):
+            if line:
+                conversation.take(line)
+
+
+class _Conversation:
+    def __init__(self, client: Client, system: str | None, options: dict[str, Any]) -> None:
+        self._client = client
+        self._options = options
+        self._opening = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[tuple[str, str]] = []
+
+    def check(self) -> None:
+        """A model without a template says so now, before the user has typed anything."""
+        self._client.chat([*self._opening, {"role": "user", "content": "Hi"}], max_tokens=1)
+
+    def take(self, line: str) -> None:
+        if line == "/clear":
+            self._turns.clear()
+        elif line in ("/undo", "/retry") and not self._turns:
+            progress("There is no turn yet.")
+        elif line == "/undo":
+            self._turns.pop()
+        elif line == "/retry":
+            self._answer(self._turns.pop()[0])
+        elif re.fullmatch(r"/\w*", line):
+            progress(_HELP)
+        else:
+            self._answer(line)
+
+    def _answer(self, question: str) -> None:
+        """When the context is full, the oldest turns are left out."""
+        for dropped in range(len(self._turns) + 1):
+            try:
+                answer = self._stream(self._turns[dropped:], question)
+            except GenloopError as error:
+                too_long = isinstance(error, InvalidRequestError) and "max_context" in str(error)
+                if too_long and dropped < len(self._turns):
+                    continue
+                console.print(str(error), style="red")
+                return
+            if dropped:
+                progress(
+                    f"The context is full, so the oldest {dropped} of the turns are forgotten."
+                )
+            self._turns = [*self._turns[dropped:], (question, answer)]
+            return
+
+    def _stream(self, turns: list[tuple[str, str]], question: str) -> str:
+        messages = list(self._opening)
+        for asked, answered in turns:
+            messages += [{"role": "user", "content": asked}]
+            messages += [{"role": "assistant", "content": answered}]
+        messages.append({"role": "user", "content": question})
+        answer, note = "", None
+        try:
+            with self._client.stream_chat(messages, **self._options) as stream:
+                for chunk in stream:
+                    answer += chunk.text
+                    print(_CONTROLS.sub("", chunk.text), end="", flush=True)
+            if chunk.finish_reason is FinishReason.LENGTH:
+                note = "The answer reached the limit on tokens."
+        except KeyboardInterrupt as interrupt:
+            if interrupt.args:  # Only Ctrl-C stops an answer. Other signals end the program.
+                raise
+            note = "Stopped."
+        finally:
+            if answer:
+                print(flush=True)
+        if note:
+            progress(note)
+        return answer
+
+
+def _read_line() -> str | None:
+    """None at the end of the input. Ctrl-C drops what has been typed."""
+    on_terminal = sys.stdin.isatty()
+    if on_terminal:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` editing and history)
+    lines: list[str] = []
+    try:
+        while not lines or lines[-1].endswith("\\"):
+            lines.append(input(("... " if lines else "\n>>> ") if on_terminal else "").rstrip())
+    except EOFError:
+        return None
+    except KeyboardInterrupt as interrupt:
+        if interrupt.args or not on_terminal:
+            raise
+        return ""
+    return "\n".join(line.removesuffix("\\") for line in lines).removeprefix("\ufeff").strip()

@@ -1,0 +1,135 @@
+"""The `generate` command."""
+
+import asyncio
+import contextlib
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Annotated, Any, TextIO
+
+from rich.progress import MofNCompleteColumn, Progress
+from typer import Argument, Exit, Option
+
+from genloop.cli import flags
+from genloop.cli.console import console, progress
+from genloop.cli.flags import DeviceChoice, DtypeChoice, QuantizeChoice
+from genloop.cli.source import reach
+from genloop.client import AsyncClient, Client, Stream
+from genloop.client.batch import run_lines
+from genloop.client.prompts import STANDARD_INPUT, Line, read_prompts, read_text
+from genloop.errors import SetupError
+from genloop.server.source import DEFAULT_MODEL
+from genloop.wire.options import parse_options
+
+_SMALL_BATCH = 16
+
+
+def generate(
+    prompt: Annotated[
+        str | None,
+        Argument(help="The text to continue, or - to take all of standard input as that text."),
+    ] = None,
+    prompts: Annotated[
+        Path | None,
+        Option(help="A text or JSON Lines file, with a prompt a line. Default: standard input."),
+    ] = None,
+    output: Annotated[Path | None, Option(help="Where the results of many prompts go.")] = None,
+    concurrency: Annotated[int, Option(min=1, help="How many prompts are sent at once.")] = 64,
+    max_tokens: Annotated[int, Option(help="The most tokens to make.")] = 48,
+    temperature: flags.Temperature = 0.7,
+    top_k: flags.TopK = 0,
+    top_p: flags.TopP = 1.0,
+    seed: flags.Seed = None,
+    stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
+    url: flags.Url = None,
+    name: flags.ChosenName = None,
+    model: Annotated[str, Option(help=flags.MODEL_HELP)] = DEFAULT_MODEL,
+    device: flags.Device = DeviceChoice.auto,
+    dtype: flags.Dtype = DtypeChoice.auto,
+    quantize: flags.Quantize = QuantizeChoice.none,
+    in_process: flags.InProcess = False,
+    tokenizer: flags.Tokenizer = None,
+    override: flags.Override = None,
+    tritonserver: flags.Tritonserver = None,
+    log_file: flags.LogFile = None,
+) -> None:
+    """Stream the continuation of PROMPT, or run many prompts and write JSON Lines in order."""
+    options: dict[str, Any] = {
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": top_p,
+        "seed": seed,
+        "stop": stop,
+    }
+    parse_options(options)  # A mistake is reported now, and not after a download.
+    served = flags.served(
+        model, device, dtype, quantize, tokenizer, override, in_process=in_process
+    )
+    if prompt is not None:
+        if prompts or output:
+            raise SetupError("--prompts and --output are for many prompts. Leave out PROMPT.")
+        text = read_text(STANDARD_INPUT).removesuffix("\n") if prompt == "-" else prompt
+        with (
+            reach(url, name, served, 1, tritonserver, log_file) as (url, name),
+            Client(url, model=name, token_ids=False) as client,
+        ):
+            _print_stream(text, client.stream(text, **options))
+        return
+
+    if not prompts and sys.stdin.isatty():
+        raise SetupError("Give a prompt, or --prompts FILE, or pipe prompts in.")
+    lines = read_prompts(prompts or STANDARD_INPUT)
+    if output:
+        flags.check_writable(output)
+        if output.is_file() and output.stat().st_size:
+            raise SetupError(f"{output} exists. Remove it, or choose another --output.")
+    streams = _SMALL_BATCH if len(lines) <= _SMALL_BATCH else None
+    with (
+        reach(url, name, served, streams, tritonserver, log_file) as (url, name),
+        output.open("w", encoding="utf-8")
+        if output
+        else contextlib.nullcontext(sys.stdout) as file,
+    ):
+        asker = AsyncClient(url, model=name, token_ids=False)
+        failures = asyncio.run(_write_results(asker, lines, options, concurrency, file))
+    raise Exit(int(failures > 0))
+
+
+async def _write_results(
+    client: AsyncClient, lines: list[Line], options: dict[str, Any], concurrency: int, file: TextIO
+) -> int:
+    failures, columns = 0, (*Progress.get_default_columns(), MofNCompleteColumn())
+    # Results that go to the same terminal are themselves the progress.
+    hidden = file.isatty() or not console.is_terminal
+    with Progress(*columns, console=console, disable=hidden, redirect_stdout=False) as bar:
+        task = bar.add_task("Generating", total=len(lines))
+        records = run_lines(client, lines, options, concurrency, lambda: bar.advance(task))
+        async with client:
+            async for record in records:
+                print(_json_line(record), file=file, flush=True)
+                if "error" in record:
+                    failures += 1
+                    console.print(f"Line {record['line']}: {record['error']}", style="yellow")
+    progress(f"{len(lines) - failures} of {len(lines)} prompts answered")
+    return failures
+
+
+def _json_line(record: dict[str, Any]) -> str:
+    # An id may hold half of a surrogate pair, which JSON can escape and UTF-8 cannot encode.
+    return json.dumps(record, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+def _print_stream(prompt: str, stream: Stream) -> None:
+    start = time.perf_counter()
+    unprinted, tokens = prompt, 0
+    try:
+        for chunk in stream:
+            print(unprinted + chunk.text, end="", flush=True)
+            unprinted, tokens = "", tokens + chunk.num_output_tokens
+    finally:
+        if tokens:
+            print(flush=True)
+    seconds = time.perf_counter() - start
+    progress(f"{tokens} tokens in {seconds:.2f} s; finish reason: {chunk.finish_reason}")

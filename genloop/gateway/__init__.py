@@ -1,0 +1,1 @@
+"""OpenAI's HTTP interface, in front of a generation model."""

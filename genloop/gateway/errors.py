@@ -1,0 +1,37 @@
+"""Errors with OpenAI's bodies and status codes."""
+
+import re
+from typing import Any
+
+from genloop.errors import GenloopError, InvalidRequestError, OverloadedError, UnavailableError
+
+# The model names its tensors, and a client knows the keys of its own request.
+_TENSORS = re.compile(r"^(text_input|input_ids)\b")
+_TOO_LONG = re.compile(r"(prompt|messages) has \d+ (tokens|characters|bytes)")
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = {429: "rate_limit_error"}.get(status, "invalid_request_error")
+        kind = "server_error" if status >= 500 else kind
+        self.body: dict[str, Any] = {
+            "error": {"message": message, "type": kind, "param": param, "code": code}
+        }
+
+
+def as_api_error(error: GenloopError | ApiError, keys: object = ()) -> ApiError:
+    """`keys` is the request's body, whose key an error may begin with."""
+    if isinstance(error, ApiError):
+        return error
+    message = _TENSORS.sub("prompt", str(error))
+    if isinstance(error, InvalidRequestError):
+        first = re.split(r"\W", message.lstrip("'"))[0]
+        param = first if isinstance(keys, dict) and first in keys else None
+        code = "context_length_exceeded" if _TOO_LONG.match(message) else None
+        return ApiError(400, message, param, code)
+    status = {OverloadedError: 429, UnavailableError: 503}.get(type(error), 500)
+    return ApiError(status, message, code=error.kind)

@@ -1,0 +1,148 @@
+"""The inputs that both dialects have, and the request that they make."""
+
+import json
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from numpy.typing import NDArray
+
+from genloop.errors import InvalidRequestError
+from genloop.request import UNLIMITED, Chat, Request
+from genloop.wire import options
+from genloop.wire.messages import parse_messages
+from genloop.wire.tensor import Signature, Tensor
+
+FLAG = Tensor("BOOL")
+TEXT = Tensor("STRING")
+STRINGS = Tensor("STRING", (-1,))
+IDS = Tensor("INT32", (-1,))
+
+_PROMPTS: Signature = {"text_input": TEXT, "input_ids": IDS, "messages": TEXT}
+# Triton's HTTP routes can only pass a list to a declared tensor, and some clients send these so.
+_OPTIONS: Signature = {
+    "max_tokens": Tensor("INT32"),
+    "ignore_eos": FLAG,
+    "stop": STRINGS,
+    "stop_words": STRINGS,
+    "bad_words": STRINGS,
+    "stop_token_ids": IDS,
+}
+SHARED: Signature = {
+    **_PROMPTS,
+    "chat_template_kwargs": TEXT,
+    "stream": FLAG,
+    "sampling_parameters": TEXT,
+    "exclude_input_in_output": FLAG,
+    **_OPTIONS,
+    "cancel_key": TEXT,
+    "cancel": TEXT,
+    "describe": FLAG,
+}
+
+_CANCEL_KEY_LENGTHS = range(16, 257)
+_MOST_PARAMETER_CHARACTERS = 1 << 20
+
+Inputs = Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    key: str
+
+
+class Describe:
+    """Asks for a `wire.report.Report`."""
+
+
+def read_values(signature: Signature, tensors: Mapping[str, NDArray[Any]]) -> Inputs:
+    def value(name: str, array: NDArray[Any]) -> Any:
+        values = array.tolist()
+        if signature[name].dtype == "STRING":
+            try:
+                values = [item.decode() for item in values]
+            except UnicodeDecodeError as error:
+                message = f"{name} is not valid UTF-8 at byte {error.start}"
+                raise InvalidRequestError(message) from None
+        return values[0] if signature[name].dims == (1,) else values
+
+    return {name: value(name, array) for name, array in tensors.items() if name in signature}
+
+
+def read_control(inputs: Inputs) -> Cancel | Describe | None:
+    if inputs.get("describe"):
+        return Describe()
+    if "cancel" in inputs and inputs.keys() & _PROMPTS.keys():
+        raise InvalidRequestError("cancel goes in a request of its own, without a prompt")
+    return Cancel(inputs["cancel"]) if "cancel" in inputs else None
+
+
+def given_options(inputs: Inputs, parameters: str) -> dict[str, Any]:
+    """The request's parameters, overridden by sampling_parameters, overridden by tensors."""
+    given = _json_object("the request's parameters", parameters)
+    if "sampling_parameters" in inputs:
+        # Beside that tensor, parameters may be anything, such as forwarded HTTP headers.
+        known = options.TYPES.keys() | options.UNSUPPORTED.keys() | {"best_of"}
+        given = {name: value for name, value in given.items() if name in known}
+        given |= _json_object("sampling_parameters", inputs["sampling_parameters"])
+    given |= {name: inputs[name] for name in _OPTIONS if name in inputs}
+    lists = (given.pop(name, None) for name in ("stop", "stop_words"))
+    given["stop"] = [
+        stop
+        for value in lists
+        if value is not None
+        for stop in (value if isinstance(value, list) else [value])
+    ]
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def read_request(inputs: Inputs, given: Mapping[str, Any], echoes: bool) -> Request:
+    """With `echoes`, an answer to text or ids that is not streamed begins with its prompt."""
+    if len(inputs.keys() & _PROMPTS.keys()) != 1:
+        raise InvalidRequestError("give exactly one of text_input, input_ids and messages")
+    key = inputs.get("cancel_key")
+    if key is not None and len(key) not in _CANCEL_KEY_LENGTHS:
+        raise InvalidRequestError("cancel_key must have 16 to 256 characters, and be random")
+    prompt: Any = inputs.get("text_input", inputs.get("input_ids"))
+    given = dict(given)
+    if "messages" in inputs:
+        variables = _json_object("chat_template_kwargs", inputs.get("chat_template_kwargs", ""))
+        prompt = Chat(parse_messages(_json("messages", inputs["messages"])), variables)
+        given.setdefault("max_tokens", UNLIMITED)
+        echoes = False
+    elif "chat_template_kwargs" in inputs:
+        raise InvalidRequestError("chat_template_kwargs needs messages")
+    streaming = inputs.get("stream", options.convert("stream", given.pop("stream", False), bool))
+    return Request(
+        prompt=prompt,
+        options=options.parse_options(given),
+        streaming=streaming,
+        echo_prompt=not inputs.get("exclude_input_in_output", streaming or not echoes),
+        cancel_key=key,
+    )
+
+
+def fitted(request: Request, outputs: Collection[str], scored: Collection[str]) -> Request:
+    """The request, set to compute what `outputs` need and no more. `scored` need logprobs."""
+    count = (request.options.logprobs or 0) if any(name in outputs for name in scored) else None
+    if count != request.options.logprobs:
+        request = replace(request, options=replace(request.options, logprobs=count))
+    return replace(request, keep_logits=True) if "logits" in outputs else request
+
+
+def _json_object(name: str, text: str) -> dict[str, Any]:
+    if len(text) > _MOST_PARAMETER_CHARACTERS:
+        raise InvalidRequestError(
+            f"{name} has {len(text)} characters; the limit is {_MOST_PARAMETER_CHARACTERS}"
+        )
+    if not isinstance(value := _json(name, text or "{}"), dict | None):
+        raise InvalidRequestError(f"{name} must be a JSON object")
+    return value or {}
+
+
+def _json(name: str, text: str) -> Any:
+    try:
+        # The standard parser, because it reads NaN, whose option can then be named in the refusal.
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequestError(f"{name} is not valid JSON: {error}") from None
