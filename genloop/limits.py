@@ -1,5 +1,6 @@
 """The limits that an operator asks for, and the capacity that a step model ends up with."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
@@ -8,8 +9,11 @@ from typing import Self
 from genloop.errors import SetupError
 
 DEFAULT_MAX_QUEUE = 1024
+DEFAULT_QUEUE_TIMEOUT = 300.0
+DEFAULT_STEP_TIMEOUT = 30.0
 DEFAULT_GPU_STREAMS = 256
 
+_A_YEAR = 365 * 24 * 3600
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
@@ -60,6 +64,13 @@ def parse_count(name: str, text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise SetupError(f"{name} must be a whole number above 0, not {text!r}")
     return int(text)
+
+
+def parse_seconds(name: str, text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= _A_YEAR:
+            return float(text)
+    raise SetupError(f"{name} must be a number of seconds above 0, not {text!r}")
 
 
 def parse_switch(name: str, text: str) -> bool:

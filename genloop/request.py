@@ -121,6 +121,7 @@ class Request:
     end_ids: tuple[int, ...] | None = None
     """In place of the model's own."""
     keep_logits: bool = False
+    is_probe: bool = False
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,8 +48,8 @@ class Run(NamedTuple):
 
 
 class Load:
-    def __init__(self, target: Target, processes: int, timeout: float) -> None:
-        self._target = target
+    def __init__(self, url: str, processes: int, timeout: float) -> None:
+        self._url = url
         self._processes = processes
         self._timeout = timeout
         # Not forked, which gRPC does not survive.
@@ -58,12 +58,12 @@ class Load:
         shared = (context.Barrier(processes), self._stop)
         self._pool = ProcessPoolExecutor(processes, context, _join, shared)
 
-    def run(self, lanes: Sequence[Lane]) -> Run:
+    def run(self, target: Target, lanes: Sequence[Lane]) -> Run:
         """The lanes must be in the order of their offsets."""
-        encoded = [(lane.offset, [*map(self._target.encode, lane.jobs)]) for lane in lanes]
+        encoded = [(lane.offset, [*map(target.encode, lane.jobs)]) for lane in lanes]
         count = self._processes
         futures = [
-            self._pool.submit(_work, self._target.url, encoded[first::count], self._timeout)
+            self._pool.submit(_work, self._url, encoded[first::count], self._timeout)
             for first in range(count)
         ]
         runs = [future.result() for future in futures]

@@ -39,7 +39,7 @@ class Bench:
 
     def _measure(self, lanes: list[Lane]) -> Summary:
         before = self._target.report()
-        summary = summarize(self._load.run(lanes), self._objectives)
+        summary = summarize(self._load.run(self._target, lanes), self._objectives)
         if before and (after := self._target.report()):
             summary.add_reports(before, after)
         return summary

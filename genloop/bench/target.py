@@ -23,7 +23,7 @@ class Reply(NamedTuple):
 
 class Target:
     def __init__(self, url: str, name: str, token_ids: bool = False) -> None:
-        self.url = url
+        self._url = url
         self._counter = "token_ids" if token_ids else "num_output_tokens"
         self._name = name
         config = model_config(url, name)
@@ -40,7 +40,7 @@ class Target:
         self.takes_ids = "input_ids" in self._inputs
 
     def report(self) -> Report | None:
-        return describe(self.url, self._name) if "describe" in self._inputs else None
+        return describe(self._url, self._name) if "describe" in self._inputs else None
 
     def encode(self, job: Job) -> bytes:
         counter = [self._counter] if self._counter in self._outputs else []

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from genloop.cli import bench, chat, doctor, generating, serving, writing
+from genloop.cli import bench, chat, deploy, doctor, generating, serving, writing
 from genloop.errors import GenloopError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ for command in (
     serving.gateway,
     writing.export,
     writing.attach,
+    deploy.deploy,
     bench.bench,
     doctor.doctor,
 ):

@@ -85,7 +85,7 @@ def bench(
     target, summaries = Target(url, name, token_ids), []
     processes = processes or min(8, max(1, len(os.sched_getaffinity(0)) // 2))
     try:
-        with Load(target, processes, timeout) as load:
+        with Load(url, processes, timeout) as load:
             session = Bench(target, load, workload, Objectives(ttft_limit, tpot_limit), seed)
             if warm_up:
                 progress("Warming up")

@@ -61,6 +61,8 @@ MODEL_HELP = (
     "A name on the Hugging Face Hub, a checkpoint's folder, an ONNX file or a model repository."
 )
 
+CHECKPOINT_HELP = "A name on the Hugging Face Hub, or a checkpoint's folder."
+
 Name = Annotated[str, Option(help="The model's name in Triton.")]
 ChosenName = Annotated[
     str | None, Option("--name", help="Which of the server's or the repository's models.")
@@ -93,6 +95,13 @@ MaxContext = Annotated[
 ]
 MaxStreams = Annotated[int | None, Option(min=1, help="The most requests that run at once.")]
 MaxQueue = Annotated[int, Option(min=1, help="The most requests that wait; more are refused.")]
+QueueTimeout = Annotated[
+    float, Option(metavar="SECONDS", help="A request that has waited this long is refused.")
+]
+StepTimeout = Annotated[
+    float, Option(metavar="SECONDS", help="A step that takes longer fails its requests.")
+]
+Gpus = Annotated[str | None, Option(metavar="0,1,...", help="A replica on each.")]
 CacheMemory = Annotated[
     str | None, Option(metavar="SIZE", help="Memory for the attention cache, such as 8GiB.")
 ]
@@ -119,6 +128,14 @@ Bundle = Annotated[
 def limits(max_context: int | None, max_streams: int | None, cache_memory: str | None) -> Limits:
     memory = None if cache_memory is None else parse_size("--cache-memory", cache_memory)
     return Limits(max_context, max_streams, memory)
+
+
+def placement(gpus: str | None, replicas: int | None) -> tuple[int, ...]:
+    if gpus is None:
+        return (0,) * (replicas or 1)
+    if replicas or not all(item.strip().isdecimal() for item in gpus.split(",")):
+        raise SetupError("--gpus takes a list such as 0,1, and does not go with --replicas.")
+    return tuple(map(int, gpus.split(",")))
 
 
 def served(

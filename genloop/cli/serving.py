@@ -1,6 +1,9 @@
 """The commands that start a server."""
 
 import contextlib
+import os
+import socket
+from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -9,17 +12,22 @@ from genloop.cli import flags
 from genloop.cli.console import console, progress
 from genloop.cli.flags import DeviceChoice, DialectChoice, DtypeChoice, QuantizeChoice
 from genloop.client.exchange import DEFAULT_URL
-from genloop.errors import UnavailableError
+from genloop.errors import SetupError
 from genloop.gateway.hosting import check_gateway, run_gateway
-from genloop.limits import DEFAULT_MAX_QUEUE
+from genloop.limits import DEFAULT_MAX_QUEUE, DEFAULT_QUEUE_TIMEOUT, DEFAULT_STEP_TIMEOUT
 from genloop.server import source
 from genloop.server.endpoints import LOOPBACK, Endpoints, listen
 from genloop.server.installation import Installation
-from genloop.server.launch import launch
+from genloop.server.launch import prepare
+from genloop.supervision.health import serve_health
+from genloop.supervision.supervisor import Patience, Supervisor
 from genloop.wire.dialects import DEFAULT_NAME
 
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")]
+DrainTimeout = Annotated[
+    float, Option(metavar="SECONDS", min=0, max=1e6, help="How long open requests have to end.")
+]
 ApiKey = Annotated[
     str | None, Option(envvar="GENLOOP_API_KEY", help="The gateway's clients must give this key.")
 ]
@@ -37,6 +45,14 @@ def serve(
         int | None, Option(min=0, max=65535, help="Also serve OpenAI's routes, on this port.")
     ] = None,
     api_key: ApiKey = None,
+    health_port: Annotated[
+        int | None, Option(min=0, max=65535, help="Serve /ready and /live on this port.")
+    ] = None,
+    expose_http: Annotated[
+        bool, Option("--expose-http", help="Put Triton's own HTTP port on --host too.")
+    ] = False,
+    gpus: flags.Gpus = None,
+    replicas: Annotated[int | None, Option(min=1, help="Replicas on the one device.")] = None,
     device: flags.Device = DeviceChoice.auto,
     dtype: flags.Dtype = DtypeChoice.auto,
     quantize: flags.Quantize = QuantizeChoice.none,
@@ -45,6 +61,16 @@ def serve(
     max_streams: flags.MaxStreams = None,
     cache_memory: flags.CacheMemory = None,
     max_queue: flags.MaxQueue = DEFAULT_MAX_QUEUE,
+    queue_timeout: flags.QueueTimeout = DEFAULT_QUEUE_TIMEOUT,
+    step_timeout: flags.StepTimeout = DEFAULT_STEP_TIMEOUT,
+    restart_after: Annotated[
+        float | None,
+        Option(metavar="SECONDS", min=2, help="Without a token. Default: --step-timeout + 15."),
+    ] = None,
+    drain_delay: Annotated[
+        float, Option(metavar="SECONDS", min=0, help="Once told to stop, take requests this long.")
+    ] = Patience.drain_delay,
+    drain_timeout: DrainTimeout = Patience.drain_timeout,
     prefix_cache: flags.PrefixCache = True,
     profile: flags.Profile = False,
     tokenizer: flags.Tokenizer = None,
@@ -59,33 +85,56 @@ def serve(
         dialect=dialect.value,
         limits=flags.limits(max_context, max_streams, cache_memory),
         max_queue=max_queue,
+        queue_timeout=queue_timeout,
+        step_timeout=step_timeout,
+        gpus=flags.placement(gpus, replicas),
         in_process=in_process,
         prefix_cache=prefix_cache,
         profile=profile,
     )
-    endpoints = Endpoints(host=host, grpc=grpc_port, http=http_port, metrics=metrics_port)
-    installation = Installation.find(tritonserver)
+    endpoints = Endpoints(
+        host=host, grpc=grpc_port, http=http_port, metrics=metrics_port, expose_http=expose_http
+    )
+    patience = Patience(
+        restart_after=restart_after or step_timeout + 15,
+        drain_delay=drain_delay,
+        drain_timeout=drain_timeout,
+    )
+    installation, supervisor = Installation.find(tritonserver), Supervisor(patience, progress)
+    if openai_port is not None:
+        check_gateway(api_key)
+    elif api_key and os.environ.get("GENLOOP_API_KEY") != api_key:
+        raise SetupError("--api-key guards only the gateway, which needs --openai-port.")
     with contextlib.ExitStack() as stack:
-        if openai_port is not None:
-            check_gateway(api_key)
-            listener = stack.enter_context(listen(host, openai_port, "--openai-port"))
-        running = launch(served, installation, endpoints, log_file, progress)
-        server, names = stack.enter_context(running)
-        with contextlib.suppress(KeyboardInterrupt):
-            route = f"/v2/models/{names[0]}/generate_stream" if names else ""
-            address = server.endpoints.address
-            console.print(
-                f"Serving {', '.join(names) or model}\n"
-                f"  gRPC     {server.url}\n"
-                f"  HTTP     http://{address('http')}{route}\n"
-                f"  metrics  http://{address('metrics')}/metrics"
-            )
-            if openai_port is not None:
-                stack.enter_context(run_gateway(listener, server.url, names, api_key, 1))
-                console.print(f"  OpenAI   http://{host}:{listener.getsockname()[1]}/v1")
-            status = server.process.wait()
-            raise UnavailableError(f"Triton exited with status {status}. Its log is {server.log}")
-        progress("Stopping Triton")
+        # All ports first, so that a busy one is reported before anything is downloaded.
+        endpoints = stack.enter_context(endpoints.reserved())
+        listeners = {
+            kind: stack.enter_context(listen(host, port, f"--{kind}-port"))
+            for kind, port in {"openai": openai_port, "health": health_port}.items()
+            if port is not None
+        }
+        if "health" in listeners:
+            stack.enter_context(serve_health(listeners["health"], supervisor))
+        deployment = stack.enter_context(prepare(served, installation, log_file, progress))
+        names, url = deployment.models, endpoints.address("grpc")
+        if "openai" in listeners:
+            stack.enter_context(run_gateway(listeners["openai"], url, names, api_key, drain=5))
+        notice = _notice(names or [model], endpoints, listeners)
+        supervisor.run(deployment, endpoints, on_ready=lambda: console.print(notice))
+
+
+def _notice(names: list[str], endpoints: Endpoints, listeners: dict[str, socket.socket]) -> str:
+    at = {name: f"{endpoints.host_of(name)}:{port}" for name, port in endpoints.ports.items()}
+    at |= {name: "{}:{}".format(*each.getsockname()) for name, each in listeners.items()}
+    lines = {
+        "grpc": "gRPC     {}",
+        "http": f"HTTP     http://{{}}/v2/models/{Path(names[0]).name}/generate_stream",
+        "metrics": "metrics  http://{}/metrics",
+        "health": "health   http://{}/ready",
+        "openai": "OpenAI   http://{}/v1",
+    }
+    shown = [line.replace("{}", at[name], 1) for name, line in lines.items() if name in at]
+    return "\n  ".join([f"Serving {', '.join(names)}", *shown])
 
 
 def gateway(
@@ -96,13 +145,14 @@ def gateway(
     host: Host = LOOPBACK,
     port: Port = 8080,
     api_key: ApiKey = None,
+    drain_timeout: DrainTimeout = Patience.drain_timeout,
 ) -> None:
     """Serve OpenAI's routes in front of a running server, until Ctrl-C."""
     check_gateway(api_key)
     with (
         contextlib.suppress(KeyboardInterrupt),
         listen(host, port, "--port") as listener,
-        run_gateway(listener, url, name or [DEFAULT_NAME], api_key, 30) as thread,
+        run_gateway(listener, url, name or [DEFAULT_NAME], api_key, drain_timeout) as thread,
     ):
         console.print(f"Serving {url}\n  OpenAI   http://{host}:{listener.getsockname()[1]}/v1")
         thread.join()

@@ -25,9 +25,7 @@ from genloop.wire.dialects import DEFAULT_NAME
 
 
 def export(
-    model: Annotated[
-        str, Argument(help="A name on the Hugging Face Hub, or a checkpoint's folder.")
-    ],
+    model: Annotated[str, Argument(help=flags.CHECKPOINT_HELP)],
     directory: Annotated[Path, Argument(metavar="DIR", help="The model repository to add to.")],
     name: flags.Name = DEFAULT_NAME,
     dialect: flags.Dialect = DialectChoice.vllm,
@@ -39,6 +37,7 @@ def export(
     dtype: flags.Dtype = DtypeChoice.auto,
     quantize: flags.Quantize = QuantizeChoice.none,
     in_process: flags.InProcess = False,
+    gpus: flags.Gpus = None,
     max_context: flags.MaxContext = None,
     max_streams: flags.MaxStreams = None,
     cache_memory: flags.CacheMemory = None,
@@ -53,13 +52,15 @@ def export(
         dialect=dialect.value,
         limits=flags.limits(max_context, max_streams, cache_memory),
         max_queue=max_queue,
+        gpus=flags.placement(gpus, None),
         in_process=in_process,
         prefix_cache=prefix_cache,
     )
     for_tensorrt = backend is BackendChoice.tensorrt
     kind = device.kind or ("cuda" if for_tensorrt else choose_device(progress))
     target = Target(kind, dtype.precision, backend.value, quantize.quantization)
-    names = [name] if in_process else [name, settings.step_name]
+    settings.check_device(kind)
+    names = [name] if in_process else [name, *settings.step_names]
     repository.check_destination(directory, names, overwrite)
     progress(f"Fetching {model}")
     checkpoint = source.fetch(model)

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 import tritonclient.grpc as triton
 
+from genloop.client.exchange import CHANNEL_OPTIONS
 from genloop.errors import UnavailableError
 from genloop.wire.report import Report
 
@@ -21,24 +22,34 @@ def model_config(url: str, name: str) -> Any:
 
 
 def describe(url: str, name: str) -> Report:
+    return msgspec.json.decode(_ask(url, name, "describe", _TIMEOUT_SECONDS), type=Report)
+
+
+def probe(url: str, name: str, timeout: float) -> None:
+    """Returns once the model has shown that it generates."""
+    _ask(url, name, "probe", timeout)
+
+
+def _ask(url: str, name: str, flag: str, timeout: float) -> bytes:
     answers: queue.SimpleQueue[Any] = queue.SimpleQueue()
-    shape = [1, 1] if model_config(url, name).max_batch_size else [1]
-    question = triton.InferInput("describe", shape, "BOOL").set_data_from_numpy(
-        np.ones(shape, bool)
-    )
     with _connected(url, name) as client:
-        client.start_stream(lambda result, error: answers.put(error or result))
+        batched = client.get_model_config(name, client_timeout=timeout).config.max_batch_size
+        value = np.ones([1, 1] if batched else [1], bool)
+        question = triton.InferInput(flag, value.shape, "BOOL").set_data_from_numpy(value)
+        client.start_stream(lambda result, error: answers.put(error or result), timeout)
         client.async_stream_infer(name, [question])
         client.stop_stream()
+        if answers.empty():
+            raise UnavailableError(f"{name} at {url} did not answer")
         if isinstance(answer := answers.get(), Exception):
             raise answer
-    return msgspec.json.decode(answer.as_numpy("text_output")[0], type=Report)
+    return bytes(answer.as_numpy("text_output")[0])
 
 
 @contextlib.contextmanager
 def _connected(url: str, name: str) -> Iterator[Any]:
     try:
-        with triton.InferenceServerClient(url) as client:
+        with triton.InferenceServerClient(url, channel_args=CHANNEL_OPTIONS) as client:
             yield client
     except triton.InferenceServerException as error:
         raise UnavailableError(f"{name} at {url} did not answer: {error.message()}") from error

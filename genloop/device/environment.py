@@ -1,6 +1,7 @@
 """Whether this Python and this machine can run a device, and the remedy where they cannot."""
 
 import importlib.util
+import os
 
 from genloop.device.driver import gpu_count
 from genloop.errors import SetupError
@@ -8,6 +9,9 @@ from genloop.manifest import DeviceKind
 
 # The first to have PagedAttention under CUDA graphs, and GroupQueryAttention on ragged batches.
 _OLDEST_RUNTIME = (1, 32)
+
+# Its official builds report to Microsoft unless told otherwise. It is first imported below.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
 def check_gpu() -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from genloop.server.configs import DEVICE_INPUTS
-from genloop.wire.config import kinds_of, parameters_of
+from genloop.wire.config import gpus_of, kinds_of, parameters_of
 
 
 def takes_host_inputs(config: Any) -> bool:
@@ -31,8 +31,5 @@ def cures(name: str, config: Any, step_name: str, step_config: Any) -> Iterator[
             f"Triton copies {step_name}'s inputs to the host. Set its parameter {DEVICE_INPUTS} "
             'to "no".'
         )
-    gpus = [
-        {gpu for group in c.instance_group for gpu in group.gpus} for c in (config, step_config)
-    ]
-    if all(gpus) and gpus[0] != gpus[1]:
+    if loop == step == {"KIND_GPU"} and not set(gpus_of(step_config)) <= set(gpus_of(config)):
         yield f"{name} and {step_name} are on different GPUs. Give both the same gpus."

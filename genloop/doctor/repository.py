@@ -1,6 +1,7 @@
 """Whether a repository's generation models would load, and run without needless copies."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from genloop.export.tensorrt import PLAN_FILE
 from genloop.limits import Limits
 from genloop.manifest import (
     GRAPH_FILE,
+    MANIFEST_FILE,
     WEIGHTS_FILE,
     GenerationManifest,
     StepManifest,
@@ -27,11 +29,15 @@ from genloop.wire.config import as_configured, parameters_of, read_config
 def check_repository(folder: Path) -> Iterator[Finding]:
     if not (models := generation_models(folder)):
         yield Finding("error", f"{folder} has no generation model. Add one with export or attach.")
-    for name, step_name in models.items():
-        if step_name:
+    for name, step_names in models.items():
+        for step_name in step_names:
             yield from _check_pair(folder / name, folder / step_name)
-        else:
+        if not step_names:
             yield checked(functools.partial(_describe_in_process, folder / name))
+    callers = Counter(step_name for step_names in models.values() for step_name in step_names)
+    for step_name, count in callers.items():
+        if count > 1 and (folder / step_name / VERSION / MANIFEST_FILE).exists():
+            yield Finding("warning", f"{step_name} has {count} callers. Its cache can serve one.")
 
 
 def _describe_in_process(model: Path) -> str:

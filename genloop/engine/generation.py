@@ -1,6 +1,7 @@
 """One sequence of an accepted request, from its prompt to its last token."""
 
 import secrets
+import time
 from collections import deque
 
 from genloop.engine.prompt import Prompt
@@ -14,12 +15,16 @@ class Generation(Sequence):
     """The loop appends to `details`, then to `tokens`, and then sets `ending`. The sender reads
     them in reverse, so it never sees one without those before it, and neither needs a lock."""
 
-    def __init__(self, request: Request, prompt: Prompt, index: int, variant: int) -> None:
+    def __init__(
+        self, request: Request, prompt: Prompt, index: int, variant: int, arrived_at: float
+    ) -> None:
         """`variant` tells apart the `n` sequences of a prompt, and `index` all of one sink."""
         super().__init__(list(prompt.ids), prompt.longest)
         options = request.options
         self.request = request
         self.index = index
+        self.arrived_at = arrived_at
+        self.queued_at = self.first_at = self.last_at = time.perf_counter()
         self.prompt_length = len(prompt.ids)
         self.details: deque[Details] = deque()
         self.ending: FinishReason | GenloopError | None = None

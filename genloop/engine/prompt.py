@@ -10,6 +10,7 @@ from genloop.text.tokenizer import Tokenizer
 
 # No vocabulary averages near this, so a longer text cannot fit and is not worth tokenizing.
 _MOST_CHARACTERS_PER_TOKEN = 64
+_LARGE = 8192
 _MOST_BAD_TOKENS = 16384
 _MOST_LOGIT_BYTES = 256 << 20
 
@@ -19,6 +20,13 @@ class Prompt(NamedTuple):
     longest: int
     end_ids: frozenset[int]
     bad_sequences: tuple[tuple[int, ...], ...]
+
+
+def is_large(request: Request) -> bool:
+    """Whether preparing it may take more than a few milliseconds."""
+    prompt = request.prompt
+    texts = [m["content"] for m in prompt.messages] if isinstance(prompt, Chat) else [prompt]
+    return sum(len(text) + 16 for text in (*texts, *request.options.bad_words)) > _LARGE
 
 
 def prepare(request: Request, tokenizer: Tokenizer, capacity: Capacity) -> Prompt:

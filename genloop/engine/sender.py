@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from genloop.device.base import Array
@@ -18,7 +18,7 @@ from genloop.errors import (
     OverloadedError,
     UnavailableError,
 )
-from genloop.request import FinishReason, Output
+from genloop.request import FinishReason, Output, Request
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +26,7 @@ _POLL_SECONDS = 0.02
 # Asking about a cancellation is a round trip to the server, for every open stream.
 _POLL_SHARE = 0.05
 _LONGEST_YIELD = 0.002
+_MOST_PROBES = 64
 
 
 class Sink(Protocol):
@@ -38,6 +39,18 @@ class Sink(Protocol):
         """End one sequence with an error."""
 
     def is_cancelled(self) -> bool: ...
+
+
+@dataclass(eq=False, slots=True)
+class Ticket:
+    count: int
+    keys: set[str | None]
+    give_back: Callable[["Ticket"], None]
+    cancelled_keys: set[str | None] = field(default_factory=set)
+    taken_at: float = field(default_factory=time.perf_counter)
+
+    def close(self) -> None:
+        self.give_back(self)
 
 
 @dataclass(slots=True)
@@ -70,28 +83,47 @@ class Sender:
         # Dicts as ordered sets. First tokens and endings are urgent.
         self._urgent: dict[Generation, None] = {}
         self._routine: dict[Generation, None] = {}
-        self._stopping = False
+        self._tickets: set[Ticket] = set()
+        self._stopping = self._is_ending = False
         self.has_way = threading.Event()
         """While the loop holds this clear, what is not urgent waits a little."""
         self.has_way.set()
 
-    def open(self, transcripts: Mapping[Generation, Transcript], sink: Sink) -> None:
-        """Take charge of `sink`, or raise and leave it to the caller."""
-        if len(transcripts) > self._most_open:
-            raise InvalidRequestError(
-                f"the request has {len(transcripts)} sequences, counting n; the limit is "
-                f"{self._most_open} (max_streams + max_queue)"
-            )
+    @property
+    def is_idle(self) -> bool:
         with self._changed:
-            if self._stopping:
-                raise UnavailableError("the model is shutting down")
-            if len(self._open) + len(transcripts) > self._most_open:
+            return not (self._open or self._tickets or self._is_ending)
+
+    def check_running(self) -> None:
+        if self._stopping:
+            raise UnavailableError("the model is shutting down")
+
+    def reserve(self, requests: Sequence[Request]) -> Ticket:
+        """Places in the queue, taken before any work is spent on the requests."""
+        count = sum(request.options.n for request in requests if not request.is_probe)
+        limit = f"the limit is {self._most_open} (max_streams + max_queue)"
+        if count > self._most_open:
+            raise InvalidRequestError(f"the request has {count} sequences, counting n; {limit}")
+        with self._changed:
+            self.check_running()
+            taken = len(self._open) + sum(ticket.count for ticket in self._tickets)
+            if taken + count > self._most_open + (0 if count else _MOST_PROBES):
                 raise OverloadedError(
-                    f"{len(self._open)} requests are running or queued, and the limit is "
-                    f"{self._most_open} (max_streams + max_queue); try again later"
+                    f"{taken} requests are running or queued, and {limit}; try again later"
                 )
+            ticket = Ticket(count, {request.cancel_key for request in requests}, self._give_back)
+            self._tickets.add(ticket)
+            return ticket
+
+    def open(
+        self, ticket: Ticket, transcripts: Mapping[Generation, Transcript], sink: Sink
+    ) -> None:
+        """Take charge of `sink`, or raise and leave it to the caller."""
+        with self._changed:
+            self.check_running()
+            self._tickets.remove(ticket)
             self._open |= {each: _Stream(sink, text) for each, text in transcripts.items()}
-            self._changed.notify()
+            self.dismiss([g for g in transcripts if g.request.cancel_key in ticket.cancelled_keys])
 
     def post(self, generations: list[Generation]) -> None:
         """These have new tokens or have ended."""
@@ -105,10 +137,16 @@ class Sender:
 
     def cancel(self, key: str) -> None:
         with self._changed:
-            for generation, stream in self._open.items():
-                if generation.request.cancel_key == key:
-                    stream.cancelled = True
-                    self._urgent[generation] = None
+            for ticket in self._tickets:
+                ticket.cancelled_keys |= ticket.keys & {key}
+            self.dismiss([each for each in self._open if each.request.cancel_key == key])
+
+    def dismiss(self, generations: list[Generation]) -> None:
+        """End these as cancelled."""
+        with self._changed:
+            for generation in filter(self._open.__contains__, generations):
+                self._open[generation].cancelled = True
+                self._urgent[generation] = None
             self._changed.notify()
 
     def stop(self) -> None:
@@ -129,6 +167,10 @@ class Sender:
                 next_poll = now + max(_POLL_SECONDS, (time.monotonic() - now) / _POLL_SHARE)
         for generation in list(self._open):
             self._end(generation, UnavailableError("the model is shutting down"))
+
+    def _give_back(self, ticket: Ticket) -> None:
+        with self._changed:
+            self._tickets.discard(ticket)
 
     def _next(self, timeout: float) -> Generation | None:
         with self._changed:
@@ -169,10 +211,11 @@ class Sender:
     def _end(self, generation: Generation, last: Output | GenloopError) -> None:
         # Its place in the queue is free before the client can hear of the end and ask again.
         with self._changed:
-            sink = self._open.pop(generation).sink
+            sink, self._is_ending = self._open.pop(generation).sink, True
         try:
             sink.fail(last) if isinstance(last, GenloopError) else sink.send(last)
         except Exception:
             log.exception("A last response could not be sent")
+        self._is_ending = False
         # Only now may the slot be reused: the send was reading its row of the table.
         self._on_end(generation)

@@ -1,5 +1,6 @@
 """The routes."""
 
+import asyncio
 import contextlib
 import hmac
 import json
@@ -14,21 +15,25 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from genloop.client import AsyncClient
+from genloop.client.inspection import probe
 from genloop.errors import GenloopError, InvalidRequestError
 from genloop.gateway.errors import ApiError, as_api_error
 from genloop.gateway.exchange import Exchange, json_response
 from genloop.gateway.requests import read_task
 
 MAX_BODY_BYTES = 8 << 20
+_PROBE_SECONDS = 60
 
 
 class Gateway:
     def __init__(self, url: str, models: Sequence[str], api_key: str | None) -> None:
         self._clients = {name: AsyncClient(url, model=name, token_ids=False) for name in models}
+        self._url = url
         self._api_key = api_key
         self._created = int(time.time())
         self.app = Starlette(
             routes=[
+                Route("/health", self._health),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{model:path}", self._models),
                 Route("/v1/completions", self._complete, methods=["POST"]),
@@ -43,6 +48,11 @@ class Gateway:
         yield
         for client in self._clients.values():
             await client.close()
+
+    async def _health(self, _: Request) -> Response:
+        for name in self._clients:
+            await asyncio.to_thread(probe, self._url, name, _PROBE_SECONDS)
+        return json_response({"ready": True})
 
     async def _models(self, request: Request) -> Response:
         self._authorize(request)

@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
-
 from genloop.device.arrays import to_host
 from genloop.device.base import Array, Device
-from genloop.errors import CacheLostError, InvalidRequestError
+from genloop.errors import InvalidRequestError
 from genloop.limits import Limits
 from genloop.manifest import StepManifest
 from genloop.runtime.cpu import CpuRuntime
@@ -27,8 +25,6 @@ class StepHost:
         else:
             self._runtime = CpuRuntime(folder, model, limits)
         self.capacity = self._runtime.capacity
-        # Which blocks have been given the start of a text in this process.
-        self._begun = np.zeros(self.capacity.blocks, bool)
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Device logits are still being computed, in a buffer that the next call overwrites."""
@@ -41,11 +37,4 @@ class StepHost:
             copies = to_host(inputs["copies"])
             check_copies(copies, self.capacity)
             self._runtime.copy(copies)
-            for source, target, _ in copies:
-                self._begun[target] = self._begun[source]
-        first_blocks = spans.blocks[:, 0]
-        if not (begun := self._begun[first_blocks]).all():
-            if spans.starts[~begun].any():
-                raise CacheLostError("a span continues a text that this cache does not hold")
-            self._begun[first_blocks] = True
         return {"logits": self._runtime.step(inputs["input_ids"], spans)}

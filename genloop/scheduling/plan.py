@@ -46,3 +46,5 @@ class Plan:
     copies: list[Copy] = field(default_factory=list)
     seated: list[Sequence] = field(default_factory=list)
     """Sequences that have just been given a slot, so the token table lacks their prompts."""
+    reused_tokens: int = 0
+    preemptions: int = 0

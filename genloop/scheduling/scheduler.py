@@ -25,7 +25,6 @@ class Scheduler:
         # Both are oldest first, and every running sequence is older than every waiting one.
         self.running: list[Sequence] = []
         self.waiting: deque[Sequence] = deque()
-        self.reused_tokens = 0
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
@@ -43,7 +42,7 @@ class Scheduler:
             if length == sequence.longest:
                 continue
             if start and length == start + 1:
-                if length > len(sequence.blocks) * block_size and not self._grow(sequence):
+                if length > len(sequence.blocks) * block_size and not self._grow(sequence, plan):
                     break
                 tokens = 1
             elif tokens := min(length - start, budget):
@@ -111,16 +110,17 @@ class Scheduler:
             plan.seated.append(sequence)
         sequence.blocks, copies = self.blocks.take(prefix, needed)
         sequence.computed = prefix.tokens
-        self.reused_tokens += prefix.tokens
+        plan.reused_tokens += prefix.tokens
         plan.copies += copies
         self.running.append(self.waiting.popleft())
         return True
 
-    def _grow(self, sequence: Sequence) -> bool:
+    def _grow(self, sequence: Sequence, plan: Plan) -> bool:
         """Give it one more block. False if it was itself the youngest, and had to wait."""
         # Preempting a sequence frees nothing if it shares all of its blocks.
         while not self.blocks.free:
             youngest = self.running.pop()
+            plan.preemptions += 1
             self._free_cache(youngest)
             self.waiting.appendleft(youngest)
             if youngest is sequence:
@@ -129,7 +129,8 @@ class Scheduler:
         return True
 
     def _remember(self, sequence: Sequence) -> None:
-        if self._prefix_cache:
+        # A text too short to reuse, such as a probe's, would only push others out.
+        if self._prefix_cache and sequence.computed >= SHORTEST_REUSE:
             self.blocks.remember(sequence.blocks, sequence.tokens[: sequence.computed])
 
     def _free_cache(self, sequence: Sequence) -> None:

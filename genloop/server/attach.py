@@ -14,7 +14,7 @@ from genloop.server.configs import Settings
 from genloop.server.repository import VERSION, staging, write_source
 from genloop.steps.convention import Convention, Overrides, capacity_for, detect
 from genloop.text.tokenizer import Tokenizer
-from genloop.wire.config import CONFIG_FILE, as_configured, kinds_of, read_config
+from genloop.wire.config import CONFIG_FILE, as_configured, gpus_of, kinds_of, read_config
 
 
 def attach(
@@ -51,7 +51,6 @@ def attach(
         device = (
             "cuda" if "KIND_GPU" in kinds or ("KIND_CPU" not in kinds and gpu_count()) else "cpu"
         )
-    gpu = next((index for group in config.instance_group for index in group.gpus), 0)
 
     with staging(folder) as staged:
         version = staged / settings.name / VERSION
@@ -64,19 +63,21 @@ def attach(
         if settings.in_process:
             (version / configs.STEP_FOLDER).symlink_to(graphs[0].parent.resolve())
             step_name = graphs[0].name
-        text = configs.generation_config(settings, step_name, device, parameters, gpu)
+        text = configs.generation_config(
+            settings, [step_name], device, parameters, gpus_of(config)[:1]
+        )
         (version.parent / CONFIG_FILE).write_text(text, "utf-8")
         if bundle:
             bundle_packages(version, device, "text", "configs")
     return convention
 
 
-def link_onnx_file(graph: Path, folder: Path, name: str, device: DeviceKind) -> None:
+def link_onnx_file(graph: Path, folder: Path, name: str, device: DeviceKind, gpu: int) -> None:
     """Make `graph` the onnxruntime model `name` of the repository `folder`."""
     with source.needs_export_extra():
         from genloop.export.header import read_header
 
-    config = configs.native_config(name, read_header(graph), device, "onnxruntime", graph.name)
+    config = configs.native_config(name, read_header(graph), device, gpu, "onnxruntime", graph.name)
     (folder / name).mkdir(parents=True)
     # Its whole folder, because the weights may be in files beside it.
     (folder / name / VERSION).symlink_to(graph.absolute().parent)

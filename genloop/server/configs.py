@@ -1,7 +1,7 @@
 """The `config.pbtxt` and `model.py` files that genloop writes."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,13 @@ from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
 from genloop.errors import SetupError
-from genloop.limits import DEFAULT_MAX_QUEUE, Limits
+from genloop.limits import (
+    DEFAULT_MAX_QUEUE,
+    DEFAULT_QUEUE_TIMEOUT,
+    DEFAULT_STEP_TIMEOUT,
+    Limits,
+    parse_seconds,
+)
 from genloop.manifest import Backend, Callee, DeviceKind, StepManifest
 from genloop.wire import step as step_wire
 from genloop.wire.dialects import DEFAULT_DIALECT, DEFAULT_NAME, dialect_named
@@ -48,9 +54,14 @@ class Settings:
     dialect: str = DEFAULT_DIALECT
     limits: Limits = Limits()
     max_queue: int = DEFAULT_MAX_QUEUE
+    queue_timeout: float = DEFAULT_QUEUE_TIMEOUT
+    step_timeout: float = DEFAULT_STEP_TIMEOUT
+    gpus: tuple[int, ...] = (0,)
+    """A replica for each. On the CPU they are all 0."""
     in_process: bool = False
     prefix_cache: bool = True
     profile: bool = False
+    metrics: bool = True
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -58,6 +69,24 @@ class Settings:
                 f"The name {self.name!r} will not do. Use up to 100 ASCII letters, digits, "
                 "'_', '.' and '-', starting with a letter or digit."
             )
+        for name in ("queue_timeout", "step_timeout"):
+            parse_seconds(f"--{name.replace('_', '-')}", str(getattr(self, name)))
+
+    def check_device(self, device: DeviceKind, gpu_count: int | None = None) -> None:
+        if device == "cpu" and any(self.gpus):
+            raise SetupError("--gpus needs --device cuda. On the CPU, --replicas makes several.")
+        if device == "cuda" and gpu_count and max(self.gpus) >= gpu_count:
+            raise SetupError(f"--gpus names GPU {max(self.gpus)}, and the last is {gpu_count - 1}.")
+        if (
+            device == "cuda"
+            and len(set(self.gpus)) < len(self.gpus)
+            and not self.limits.cache_memory
+        ):
+            raise SetupError("Replicas that share a GPU need --cache-memory, or one takes it all.")
+
+    @property
+    def step_names(self) -> list[str]:
+        return [self.step_name + (f"_{i}" if i else "") for i in range(len(self.gpus))]
 
     @property
     def step_name(self) -> str:
@@ -65,13 +94,24 @@ class Settings:
 
 
 def generation_config(
-    settings: Settings, step: str, device: DeviceKind, parameters: Mapping[str, str], gpu: int = 0
+    settings: Settings,
+    steps: Sequence[str],
+    device: DeviceKind,
+    parameters: Mapping[str, str],
+    gpus: Sequence[int],
 ) -> str:
-    """`step` is the step model's name, or in process the name of its graph in STEP_FOLDER."""
+    """`steps` is each replica's step model, or in process the name of the graph in STEP_FOLDER."""
     parameters = {
-        **({"step_file": f"{STEP_FOLDER}/{step}"} if settings.in_process else {"step_model": step}),
+        **(
+            {"step_file": f"{STEP_FOLDER}/{steps[0]}"}
+            if settings.in_process
+            else {"step_model": ",".join(steps)}
+        ),
         "dialect": settings.dialect,
         "max_queue": str(settings.max_queue),
+        "queue_timeout": f"{settings.queue_timeout:g}",
+        "step_timeout": f"{settings.step_timeout:g}",
+        "metrics": str(settings.metrics).lower(),
         "prefix_cache": str(settings.prefix_cache).lower(),
         "profile": str(settings.profile).lower(),
         **parameters,
@@ -80,27 +120,27 @@ def generation_config(
     config = _python_config(settings.name, dialect.INPUTS, dialect.OUTPUTS, parameters)
     config.max_batch_size = dialect.MAX_BATCH
     config.model_transaction_policy.decoupled = True
-    return as_text(_placed(config, device, gpu))
+    return as_text(_placed(config, device, *gpus))
 
 
-def step_config(settings: Settings, model: StepManifest) -> str:
+def step_config(name: str, settings: Settings, model: StepManifest, gpu: int) -> str:
     parameters = settings.limits.to_parameters()
     if model.device == "cuda":
         parameters[DEVICE_INPUTS] = "no"
     outputs = step_wire.outputs(model.device, model.vocabulary)
-    config = _python_config(settings.step_name, step_wire.INPUTS, outputs, parameters)
-    return as_text(_placed(config, model.device))
+    config = _python_config(name, step_wire.INPUTS, outputs, parameters)
+    return as_text(_placed(config, model.device, gpu))
 
 
 def native_config(
-    name: str, callee: Callee, device: DeviceKind, backend: Backend, file: str = ""
+    name: str, callee: Callee, device: DeviceKind, gpu: int, backend: Backend, file: str = ""
 ) -> str:
     """For Triton's onnxruntime or tensorrt backend."""
     platform = "tensorrt_plan" if backend == "tensorrt" else "onnxruntime_onnx"
     config = model_config_pb2.ModelConfig(name=name, platform=platform, default_model_filename=file)
     add_tensors(config.input, callee.inputs)
     add_tensors(config.output, callee.outputs)
-    _placed(config, device)
+    _placed(config, device, gpu)
     if backend == "tensorrt":
         config.instance_group[0].profile.extend(["0", "1"])  # Otherwise only the first is used.
     return as_text(config)
@@ -136,9 +176,10 @@ def _python_config(
     return config
 
 
-def _placed(config: Any, device: DeviceKind, gpu: int = 0) -> Any:
-    if device == "cuda":
-        config.instance_group.add(kind="KIND_GPU", count=1, gpus=[gpu])
-    else:
-        config.instance_group.add(kind="KIND_CPU", count=1)
+def _placed(config: Any, device: DeviceKind, *gpus: int) -> Any:
+    for gpu in gpus:
+        if device == "cuda":
+            config.instance_group.add(kind="KIND_GPU", count=1, gpus=[gpu])
+        else:
+            config.instance_group.add(kind="KIND_CPU", count=1)
     return config

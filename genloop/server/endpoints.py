@@ -10,6 +10,7 @@ from typing import Self
 from genloop.errors import SetupError
 
 LOOPBACK = "127.0.0.1"
+_EVERYWHERE = "0.0.0.0"
 
 
 def resolve(host: str) -> str:
@@ -39,6 +40,8 @@ class Endpoints:
     grpc: int = 0
     http: int | None = 0
     metrics: int | None = 0
+    expose_http: bool = False
+    """Unless this is set, Triton's HTTP server stays on loopback whatever `host` is."""
 
     @property
     def ports(self) -> dict[str, int]:
@@ -46,7 +49,12 @@ class Endpoints:
         return {service: port for service, port in ports.items() if port is not None}
 
     def address(self, service: str) -> str:
-        return f"{self.host}:{self.ports[service]}"
+        """Where this machine reaches it."""
+        host = self.host_of(service)
+        return f"{LOOPBACK if host == _EVERYWHERE else host}:{self.ports[service]}"
+
+    def host_of(self, service: str) -> str:
+        return LOOPBACK if service == "http" and not self.expose_http else self.host
 
     def claim(self) -> Self:
         """The same in numbers, having checked that all ports can be listened on together."""
@@ -54,7 +62,7 @@ class Endpoints:
         claimed = {}
         with contextlib.ExitStack() as sockets:
             for service, port in self.ports.items():
-                listener = listen(host, port, f"--{service}-port")
+                listener = listen(self.host_of(service), port, f"--{service}-port")
                 claimed[service] = sockets.enter_context(listener).getsockname()[1]
         return replace(self, host=host, **claimed)
 
@@ -66,16 +74,16 @@ class Endpoints:
         """
         claimed = self.claim()
         with contextlib.ExitStack() as sockets:
-            for port in claimed.ports.values():
+            for service, port in claimed.ports.items():
                 holder = sockets.enter_context(socket.socket())
                 holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                holder.bind((claimed.host, port))
+                holder.bind((claimed.host_of(service), port))
             yield claimed
 
     def are_listening(self) -> bool:
         try:
-            for port in self.ports.values():
-                socket.create_connection((self.host, port), timeout=1).close()
+            for service, port in self.ports.items():
+                socket.create_connection((self.host_of(service), port), timeout=1).close()
         except OSError:
             return False
         return True
@@ -84,7 +92,10 @@ class Endpoints:
         flags = []
         for service in ("grpc", "http", "metrics"):
             if port := self.ports.get(service):
-                flags += [f"--{service}-address={self.host}", f"--{service}-port={port}"]
+                flags += [
+                    f"--{service}-address={self.host_of(service)}",
+                    f"--{service}-port={port}",
+                ]
             else:
                 flags.append(f"--allow-{service}=false")
         return flags

@@ -4,7 +4,8 @@ import contextlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -30,8 +31,9 @@ from genloop.server.configs import Settings
 from genloop.server.endpoints import Endpoints
 from genloop.server.hosting import host_onnx_models
 from genloop.server.installation import Installation
+from genloop.server.janitor import janitor
 from genloop.server.process import Server, run_server
-from genloop.wire.config import parameters_of, read_config
+from genloop.wire.config import gpus_of, parameters_of, read_config
 
 _KEPT_LOGS = 20
 _BASE_POOL_BYTES = 64 << 20
@@ -63,6 +65,15 @@ def choose_device(progress: Progress) -> DeviceKind:
     return "cuda"
 
 
+@dataclass(frozen=True)
+class Deployment:
+    """A repository that is ready to be served, as often as need be."""
+
+    models: list[str]
+    """The names of its generation models."""
+    start: Callable[[Endpoints], AbstractContextManager[Server]]
+
+
 @contextlib.contextmanager
 def launch(
     served: Served,
@@ -71,10 +82,17 @@ def launch(
     log: Path | None = None,
     progress: Progress = lambda _: None,
 ) -> Iterator[tuple[Server, list[str]]]:
-    """The running server, and the names of its generation models. Whatever can be checked is
-    checked before anything is downloaded."""
-    endpoints.claim()
-    with tempfile.TemporaryDirectory(prefix="genloop-") as scratch:
+    """The running server, and the names of its generation models."""
+    endpoints.claim()  # Before anything is downloaded.
+    with prepare(served, installation, log, progress) as ready, ready.start(endpoints) as server:
+        yield server, ready.models
+
+
+@contextlib.contextmanager
+def prepare(
+    served: Served, installation: Installation, log: Path | None, progress: Progress
+) -> Iterator[Deployment]:
+    with tempfile.TemporaryDirectory(prefix="genloop-") as scratch, janitor(Path(scratch)):
         flags, device = [], None
         if repository.is_repository(served.model):
             folder = Path(served.model).expanduser()
@@ -92,26 +110,31 @@ def launch(
         models = repository.generation_models(folder)
         use_gpu = device != "cpu" and gpu_count() > 0
         if use_gpu:
-            size = _BASE_POOL_BYTES + sum(_pool_bytes(folder, *pair) for pair in models.items())
-            flags.append(f"--cuda-memory-pool-byte-size=0:{size}")
+            pools = _pool_sizes(folder, models)
+            flags += [f"--cuda-memory-pool-byte-size={gpu}:{size}" for gpu, size in pools.items()]
         if not installation.has_backend("onnxruntime"):
             host_onnx_models(folder, folder := Path(scratch, "hosted"))
-        log = log or _new_log()
-        progress(f"Starting Triton; its log is {log}")
-        with run_server(installation, folder, endpoints, log, flags, use_gpu) as server:
-            yield server, list(models)
+        place = log or _new_log()
+        progress(f"Starting Triton; its log is {place}")
+        yield Deployment(
+            list(models),
+            lambda ports: run_server(installation, folder, ports, place, flags, use_gpu),
+        )
 
 
 def _make_repository(folder: Path, served: Served, device: DeviceKind, progress: Progress) -> None:
     check_runtime(device)
+    served.settings.check_device(device, gpu_count())
     settings, path = served.settings, Path(served.model).expanduser()
     if path.is_file() or path.suffix == ".onnx":
         if served.precision or served.quantization:
             raise SetupError(
                 "An ONNX file has its own precision. Leave out --dtype and --quantize."
             )
+        if len(settings.gpus) > 1:
+            raise SetupError("An ONNX file is served by one replica. Give one GPU.")
         progress(f"Reading {path}")
-        link_onnx_file(path, folder, settings.step_name, device)
+        link_onnx_file(path, folder, settings.step_name, device, settings.gpus[0])
         if not (served.tokenizer or path.with_name("tokenizer.json").exists()):
             raise SetupError(f"There is no tokenizer.json beside {path}. Give --tokenizer.")
         tokenizer = served.tokenizer or str(path.absolute().parent)
@@ -132,10 +155,17 @@ def _make_repository(folder: Path, served: Served, device: DeviceKind, progress:
     repository.link_repository(cached_export(served.model, target, progress), folder, settings)
 
 
-def _pool_bytes(folder: Path, name: str, step_name: str | None) -> int:
-    """Past the pool, every tensor of every step would cost a cudaMalloc and an IPC handle."""
-    if not step_name:
-        return 0
+def _pool_sizes(folder: Path, models: Mapping[str, list[str]]) -> dict[int, int]:
+    """By GPU. Past the pool, each tensor of each step would cost a cudaMalloc and an IPC handle."""
+    sizes: dict[int, int] = {}
+    for name, step_names in models.items():
+        for step_name in step_names:
+            gpu = gpus_of(read_config(folder / step_name))[0]
+            sizes[gpu] = sizes.get(gpu, _BASE_POOL_BYTES) + _pool_bytes(folder, name, step_name)
+    return sizes
+
+
+def _pool_bytes(folder: Path, name: str, step_name: str) -> int:
     if read_manifest(folder / name / repository.VERSION, GenerationManifest).callee:
         return _LARGE_POOL_BYTES
     step = read_manifest(folder / step_name / repository.VERSION, StepManifest)

@@ -14,6 +14,8 @@ from pathlib import Path
 from genloop.errors import SetupError, untag
 from genloop.server.endpoints import Endpoints
 from genloop.server.installation import Installation
+from genloop.server.janitor import janitor
+from genloop.wire.drain import STATE_VARIABLE, DrainState
 
 _START_SECONDS = 900
 _EXIT_SECONDS = 5
@@ -26,6 +28,12 @@ class Server:
     endpoints: Endpoints
     log: Path
     process: "subprocess.Popen[bytes]"
+    drain: DrainState
+
+    def kill(self) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
 
     @property
     def url(self) -> str:
@@ -57,6 +65,8 @@ def run_server(
             *endpoints.flags(),
             *flags,
         ]
+        (drain := DrainState(scratch / "state")).folder.mkdir()
+        environment[STATE_VARIABLE] = str(drain.folder)
         if not use_gpu:
             environment["CUDA_VISIBLE_DEVICES"] = ""
         with log.open("ab") as output:
@@ -71,14 +81,15 @@ def run_server(
                 # A Ctrl-C must reach us and not the stubs, so that they stop in order.
                 start_new_session=True,
             )
-        try:
-            server = Server(endpoints, log, process)
-            _wait_until_ready(server, start)
-            yield server
-        finally:
-            _stop(process)
-            for region in Path("/dev/shm").glob(f"{scratch.name}_*"):
-                region.unlink(missing_ok=True)
+        with janitor(scratch, process.pid):
+            try:
+                server = Server(endpoints, log, process, drain)
+                _wait_until_ready(server, start)
+                yield server
+            finally:
+                _stop(process)
+                for region in Path("/dev/shm").glob(f"{scratch.name}_*"):
+                    region.unlink(missing_ok=True)
 
 
 def _wait_until_ready(server: Server, log_start: int) -> None:

@@ -120,12 +120,12 @@ def is_repository(model: str) -> bool:
     return not (folder / "config.json").exists() and any(folder.glob(f"*/{CONFIG_FILE}"))
 
 
-def generation_models(folder: Path) -> dict[str, str | None]:
-    """The name of each generation model in a repository, with that of its step model if any."""
+def generation_models(folder: Path) -> dict[str, list[str]]:
+    """The name of each generation model in a repository, with those of its step models."""
     models = (path.parents[1] for path in sorted(folder.glob(f"*/{VERSION}/{MANIFEST_FILE}")))
     parameters = {model.name: parameters_of(read_config(model)) for model in models}
     return {
-        name: given.get("step_model")
+        name: given.get("step_model", "").replace(",", " ").split()
         for name, given in parameters.items()
         if given.keys() & {"step_model", "step_file"}
     }
@@ -155,12 +155,15 @@ def _write_configs(folder: Path, settings: Settings) -> None:
         _, capacity = _standard_limits(generation, settings)
         parameters = Limits(capacity.max_context, capacity.max_streams).to_parameters()
         parameters["padding"] = "left"
-    if not settings.in_process:
-        (step.parent / CONFIG_FILE).write_text(
-            configs.native_config(settings.step_name, callee, model.device, model.backend)
+    names = [GRAPH_FILE] if settings.in_process else settings.step_names
+    for name, gpu in () if settings.in_process else zip(names, settings.gpus, strict=True):
+        if not (version := folder / name / VERSION).exists():  # Replicas share the first's files.
+            version.parent.mkdir()
+            version.symlink_to(Path("..", settings.step_name, VERSION))
+        (version.parent / CONFIG_FILE).write_text(
+            configs.native_config(name, callee, model.device, gpu, model.backend)
             if callee
-            else configs.step_config(settings, model)
+            else configs.step_config(name, settings, model, gpu)
         )
-    step_name = GRAPH_FILE if settings.in_process else settings.step_name
-    config = configs.generation_config(settings, step_name, model.device, parameters)
+    config = configs.generation_config(settings, names, model.device, parameters, settings.gpus)
     (generation.parent / CONFIG_FILE).write_text(config)

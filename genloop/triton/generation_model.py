@@ -1,41 +1,39 @@
-"""The decoupled Triton model that clients call. One instance serves every stream."""
+"""The decoupled Triton model that clients call. One instance serves every stream of a GPU."""
 
 import gc
 import logging
-from typing import Any, cast
+import threading
+from typing import Any
 
 import msgspec
-import triton_python_backend_utils as pb_utils
 
-from genloop.device.choice import open_device
-from genloop.engine.breakdown import Breakdown
-from genloop.engine.loop import Engine
-from genloop.engine.runner import Runner, runner_thread
-from genloop.errors import GenerationError, GenloopError, ModelError, SetupError, UnavailableError
-from genloop.limits import DEFAULT_MAX_QUEUE, Limits, parse_count, parse_switch
+from genloop.engine.loop import Policy
+from genloop.errors import GenerationError, GenloopError, SetupError
+from genloop.limits import Limits, parse_count, parse_seconds, parse_switch
 from genloop.manifest import GenerationManifest, read_manifest
-from genloop.request import FinishReason
-from genloop.sampling import reference
-from genloop.sampling.base import Sampler
-from genloop.sampling.fused import FusedSampler
+from genloop.request import FinishReason, Request
 from genloop.steps.convention import Overrides
-from genloop.text.tokenizer import Tokenizer
-from genloop.triton.instance import Instance, loading
-from genloop.triton.link import BlsLink, Link, LocalLink
+from genloop.triton.instance import loading
+from genloop.triton.metrics import Metrics
+from genloop.triton.service import Service
+from genloop.triton.siblings import Siblings
 from genloop.triton.sink import StreamSink
 from genloop.triton.stream import ResponseStream
 from genloop.wire.dialects import DEFAULT_DIALECT, dialect_named
-from genloop.wire.inputs import Cancel, Describe
-from genloop.wire.outputs import Call
-from genloop.wire.report import Report
+from genloop.wire.inputs import Cancel, Describe, Probe
+from genloop.wire.outputs import Call, Reply
 
 log = logging.getLogger(__name__)
 
+_CHORE_SECONDS = 0.2
 _DEFAULTS = {
     "dialect": DEFAULT_DIALECT,
-    "max_queue": str(DEFAULT_MAX_QUEUE),
+    "max_queue": str(Policy.max_queue),
+    "queue_timeout": str(Policy.queue_timeout),
+    "step_timeout": str(Policy.step_timeout),
     "prefix_cache": "true",
     "profile": "false",
+    "metrics": "true",
 }
 
 
@@ -47,28 +45,24 @@ class GenerationModel:
             names = ["step_file" if in_process else "step_model", *_DEFAULTS]
             # The limits belong to whichever model has the cache.
             names += Limits.names() if callee or in_process else []
-            instance.check_stateful(names + (Overrides.names() if callee else []))
+            instance.check_parameters(names + (Overrides.names() if callee else []))
             if not instance.decoupled:
                 raise SetupError(f"{instance.name} must be decoupled in its config.")
-            parameters = _DEFAULTS | instance.parameters
-            self._dialect = dialect_named(parameters["dialect"])
-            self._max_queue = parse_count("max_queue", parameters["max_queue"])
-            self._prefix_cache = parse_switch("prefix_cache", parameters["prefix_cache"])
-            self._breakdown = Breakdown()
-            profiled = parse_switch("profile", parameters["profile"])
-            self._profile = self._breakdown if profiled else None
-            self._tokenizer = Tokenizer.load(instance.folder)
-            self._device = device = open_device(instance.gpu)
-            self._sampler: Sampler = (
-                FusedSampler(cast(Any, device)) if device.is_gpu else reference.sampler
+            given = _DEFAULTS | instance.parameters
+            self._dialect = dialect_named(given["dialect"])
+            policy = Policy(
+                max_queue=parse_count("max_queue", given["max_queue"]),
+                queue_timeout=parse_seconds("queue_timeout", given["queue_timeout"]),
+                step_timeout=parse_seconds("step_timeout", given["step_timeout"]),
+                prefix_cache=parse_switch("prefix_cache", given["prefix_cache"]),
             )
-            self._thread = runner_thread(device)
-            kind = LocalLink if in_process else BlsLink
-            self._link: Link = self._thread.submit(
-                lambda: kind(instance, callee, self._tokenizer.size, device, self._profile)
-            ).result()
-        self._host_fallbacks = _HostFallbacks(instance)
-        self._engine: Engine | None = None
+            profiled, measured = (parse_switch(key, given[key]) for key in ("profile", "metrics"))
+            self._service = service = Service(instance, callee, policy, profiled)
+            self._metrics = Metrics(instance, service.stats) if measured else None
+            self._siblings = Siblings(instance, service.cancel) if instance.replicas > 1 else None
+        self._closing = threading.Event()
+        self._chores = threading.Thread(target=self._do_chores, name="genloop-chores", daemon=True)
+        self._chores.start()
         gc.freeze()  # Or each full collection would walk all that was imported, between two steps.
 
     def execute(self, requests: list[Any]) -> None:
@@ -78,88 +72,57 @@ class GenerationModel:
                 requested = request.requested_output_names()
                 call = self._dialect.decode(stream.inputs, request.parameters(), requested)
                 self._dispatch(call, stream)
-            except GenloopError as error:
-                stream.fail(error)
             except Exception as error:
-                log.exception("A request could not be started")
-                stream.fail(GenerationError(f"the request could not be started: {error!r}"))
+                if not isinstance(error, GenloopError):
+                    log.exception("A request could not be started")
+                    error = GenerationError(f"the request could not be started: {error!r}")
+                self._service.stats.outcomes.append(error.kind)
+                stream.fail(error)
 
     def finalize(self) -> None:
-        if self._engine:
-            self._engine.close()
-        self._thread.shutdown()
+        self._closing.set()
+        self._chores.join()
+        if self._siblings:
+            self._siblings.close()
+        self._service.close()
 
     def _dispatch(self, call: Call, stream: ResponseStream) -> None:
-        self._engine = self._engine or self._start_engine()
+        if isinstance(call.action, list):
+            return self._generate(call.action, call.reply, stream)
+        sink = StreamSink(stream, call.reply)
         match call.action:
-            case list(requests):
-                sequences = sum(request.options.n for request in requests)
-                self._engine.submit(requests, StreamSink(stream, call.reply, sequences))
             case Cancel(key):
-                self._engine.cancel(key)
-                StreamSink(stream, call.reply).answer("", FinishReason.CANCELLED)
+                (self._siblings.tell if self._siblings else self._service.cancel)(key)
+                sink.answer("", FinishReason.CANCELLED)
             case Describe():
-                report = Report(
-                    step_model=self._link.name,
-                    loop_on_gpu=self._device.is_gpu,
-                    last_call=self._link.last_call,
-                    steps=self._breakdown.steps,
-                    reused_tokens=self._engine.reused_tokens,
-                    seconds=self._profile.seconds if self._profile else None,
-                )
-                text = msgspec.json.encode(report).decode()
-                StreamSink(stream, call.reply).answer(text, FinishReason.STOP)
+                sink.answer(msgspec.json.encode(self._service.report()).decode(), FinishReason.STOP)
+            case Probe():
+                self._probe(sink)
 
-    def _start_engine(self) -> Engine:
-        """Done at the first request: it takes calls to the step model, and Triton allows none
-        during `initialize`."""
+    def _generate(self, requests: list[Request], reply: Reply, stream: ResponseStream) -> None:
+        service, sequences = self._service, sum(request.options.n for request in requests)
+        sink = StreamSink(stream, reply, sequences, service.stats.outcomes.append)
+        with service.lock:
+            service.engine().submit(requests, sink)
+        for key in filter(None, (request.cancel_key for request in requests)):
+            if self._siblings and self._siblings.have_cancelled(key):
+                service.cancel(key)
+
+    def _probe(self, sink: StreamSink) -> None:
         try:
-            step = self._thread.submit(self._link.connect).result()
-        except ModelError as error:
-            raise UnavailableError(str(error)) from error
-        in_process = self._link.name is None
-        runner = Runner(
-            step,
-            self._device,
-            self._sampler,
-            self._thread,
-            self._breakdown,
-            inline=in_process,
-            step_is_queued=self._link.queues,
-            on_host_logits=self._host_fallbacks.record,
-        )
-        # Other conventions keep no cache between sequences, and read them while they run.
-        paged = self._link.convention is None
-        return Engine(
-            runner,
-            self._tokenizer,
-            self._max_queue,
-            prefix_cache=paged and self._prefix_cache,
-            look_ahead=paged and self._device.is_gpu and (self._link.queues or not in_process),
-        )
+            with self._service.lock:
+                engine = self._service.engine()
+                if not engine.has_just_drawn:
+                    return engine.probe(sink)
+            sink.answer("", FinishReason.STOP)
+        except GenloopError as error:
+            sink.fail(error)
 
-
-class _HostFallbacks:
-    """Counts the steps whose logits reached a GPU loop through the host, and says why once."""
-
-    def __init__(self, instance: Instance) -> None:
-        self._step_name = instance.parameters.get("step_model")
-        self._logged = False
-        # The family must outlive its metric.
-        self._family = pb_utils.MetricFamily(
-            name="genloop_host_fallbacks_total",
-            description="Steps whose logits came back in host memory although the loop is on a GPU",
-            kind=pb_utils.MetricFamily.COUNTER,
-        )
-        self._counter = self._family.Metric({"model": instance.name, "version": instance.version})
-
-    def record(self) -> None:
-        self._counter.increment(1)
-        if not self._logged:
-            self._logged = True
-            log.warning(
-                "%s returned its logits in host memory, so they are copied to the GPU. The tokens "
-                "are the same, and slower. Most likely it runs on the CPU; `genloop doctor --url` "
-                "says which setting would cure it.",
-                self._step_name,
-            )
+    def _do_chores(self) -> None:
+        while not self._closing.wait(_CHORE_SECONDS):
+            try:
+                self._service.follow_launcher()
+                if self._metrics:
+                    self._metrics.publish()
+            except Exception:
+                log.exception("A chore failed")

@@ -20,16 +20,12 @@ class Instance:
     parameters: dict[str, str]
     gpu: int | None
     decoupled: bool
-    siblings: int
+    own_name: str
+    replicas: int
     """How many instances the model has, this one included."""
+    replica: int
 
-    def check_stateful(self, parameters: Collection[str]) -> None:
-        """Check what holds for both of genloop's models: one instance, and no stray parameter."""
-        if self.siblings != 1:
-            raise SetupError(
-                f"{self.name} must have exactly one instance, because its state lives there. In "
-                "its instance_group, set count to 1 and name at most one GPU."
-            )
+    def check_parameters(self, parameters: Collection[str]) -> None:
         # Parameters in capitals are the Python backend's own.
         if unknown := sorted(k for k in self.parameters if k not in parameters and not k.isupper()):
             raise SetupError(
@@ -45,15 +41,25 @@ def loading(args: dict[str, str]) -> Iterator[Instance]:
     logger.setLevel(logging.INFO)
     config = json.loads(args["model_config"])
     on_gpu = args["model_instance_kind"] == "GPU"
+    groups, own_name = config["instance_group"], args["model_instance_name"]
+    gpu = int(args["model_instance_device_id"]) if on_gpu else None
+    places = [
+        (f"{group['name']}_{count}", index)
+        for group in groups
+        for count in range(group["count"])
+        for index in (group["gpus"] if group["kind"] == "KIND_GPU" else [None])
+    ]
     try:
         yield Instance(
             name=args["model_name"],
             version=args["model_version"],
             folder=Path(args["model_repository"], args["model_version"]),
             parameters={key: value["string_value"] for key, value in config["parameters"].items()},
-            gpu=int(args["model_instance_device_id"]) if on_gpu else None,
+            gpu=gpu,
             decoupled=pb_utils.using_decoupled_model_transaction_policy(config),
-            siblings=sum(g["count"] * max(1, len(g["gpus"])) for g in config["instance_group"]),
+            own_name=own_name,
+            replicas=len(places),
+            replica=places.index((own_name, gpu)) if (own_name, gpu) in places else 0,
         )
     except SetupError as error:
         raise pb_utils.TritonModelException(tag(error)) from None

@@ -1,8 +1,9 @@
 """A generation model's link to its network: through BLS, or in its own process."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from genloop.device.arrays import is_on_gpu
 from genloop.device.base import Array, Device
 from genloop.device.environment import check_in_place_attention, check_runtime
 from genloop.engine.breakdown import Breakdown
-from genloop.errors import CacheLostError, ModelError, SetupError, untag
+from genloop.errors import CacheLostError, ModelError, SetupError, UnavailableError, untag
 from genloop.limits import Capacity, Limits
 from genloop.manifest import Callee, DeviceKind, StepManifest, read_manifest, require_file
 from genloop.steps.base import Infer, StepModel
@@ -21,6 +22,7 @@ from genloop.steps.past_kv import PastKvStep
 from genloop.triton.bls import Model
 from genloop.triton.instance import Instance
 from genloop.triton.tensors import to_tensor
+from genloop.wire.lease import new_holder
 from genloop.wire.report import Traffic
 from genloop.wire.step import decode_capacity
 
@@ -35,6 +37,8 @@ class Link:
     """None for genloop's own graph."""
     queues = False
     """Whether a call returns before the GPU has done it."""
+    is_stale = False
+    """Whether it must be connected again, for an engine that starts afresh."""
     _capacity: Capacity
 
     def __init__(self) -> None:
@@ -69,9 +73,14 @@ class BlsLink(Link):
         profile: Breakdown | None,
     ) -> None:
         super().__init__()
-        if "step_model" not in instance.parameters:
-            raise SetupError(f"{instance.name} needs the parameter step_model in its config.")
-        self.name = instance.parameters["step_model"]
+        names = [name.strip() for name in instance.parameters.get("step_model", "").split(",")]
+        if len(names) != instance.replicas or not all(names):
+            raise SetupError(
+                f"{instance.name} must have exactly one instance for each name in its parameter "
+                f"step_model, and it has {instance.replicas} for {','.join(names) or 'none'}."
+            )
+        self.name = names[instance.replica]
+        self._holder = new_holder(f"{instance.name}/{instance.replica}")
         self._profile = profile
         self._bf16_inputs: list[str] = []
         outputs = ["logits", "seconds"] if profile else ["logits"]
@@ -82,21 +91,30 @@ class BlsLink(Link):
             convention = self._detect(self.name, callee, instance, vocabulary)
             self._bf16_inputs = [n for n, t in convention.inputs.items() if t.dtype == "BF16"]
             outputs = convention.outputs
-        self._model = Model(self.name, outputs=outputs, host_outputs=not device.is_gpu)
+        self._model = _Caller(self._holder, self.name, outputs, host_outputs=not device.is_gpu)
 
     def connect(self) -> StepModel:
         if not self.convention:
-            answer = Model(self.name, outputs=["capacity"]).blocking(describe=np.array([True]))
-            self._capacity = decode_capacity(answer["capacity"])
+            self._capacity, self.is_stale = self._claim(), False
         return super().connect()
 
+    def _claim(self) -> Capacity:
+        caller = _Caller(self._holder, self.name, ["capacity"])
+        return decode_capacity(caller.blocking(describe=np.array([True]))["capacity"])
+
     def _infer(self, inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        if self.is_stale:
+            raise UnavailableError(f"{self.name} or its caller has been replaced; ask again")
         narrowed = {name: to_tensor(name, inputs[name], "BF16") for name in self._bf16_inputs}
         try:
             outputs = self._model.blocking(inputs, **narrowed)
         except ModelError as error:
-            if isinstance(cause := untag(str(error)), CacheLostError):
+            cause = None if self.convention else untag(str(error))
+            if isinstance(cause, CacheLostError) and self._reclaim():
                 raise cause from error
+            if isinstance(cause, CacheLostError | UnavailableError):
+                self.is_stale = True
+                return self._infer(inputs)
             raise
         if self._profile and not self.convention:
             self._profile.move_to_step(float(outputs.pop("seconds")[0]))
@@ -106,6 +124,20 @@ class BlsLink(Link):
             for name, array in arrays.items()
         ]
         return outputs
+
+    def _reclaim(self) -> bool:
+        """Whether the step model is ours again, and can hold what it could before."""
+        with contextlib.suppress(ModelError):
+            return self._claim() == self._capacity
+        return False
+
+
+class _Caller(Model):
+    def __init__(
+        self, holder: str, name: str, outputs: Sequence[str], host_outputs: bool = False
+    ) -> None:
+        super().__init__(name, outputs=outputs, host_outputs=host_outputs)
+        self._fields["request_id"] = holder
 
 
 class LocalLink(Link):

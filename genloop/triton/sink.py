@@ -1,5 +1,7 @@
 """The engine's outputs, as one request's responses."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from genloop.errors import GenloopError
@@ -11,10 +13,17 @@ from genloop.wire.outputs import Reply
 class StreamSink:
     """The request ends with the last of its sequences, or with the first that fails."""
 
-    def __init__(self, stream: ResponseStream, reply: Reply, sequences: int = 1) -> None:
+    def __init__(
+        self,
+        stream: ResponseStream,
+        reply: Reply,
+        sequences: int = 1,
+        on_end: Callable[[str], None] = lambda _: None,
+    ) -> None:
         self._stream = stream
         self._reply = reply
         self._open = sequences
+        self._on_end = on_end
 
     def send(self, output: Output) -> None:
         if not self._open:
@@ -24,11 +33,15 @@ class StreamSink:
         if tensors is not None:
             (self._stream.end if is_last else self._stream.send)(tensors)
         self._open -= output.finish_reason is not None
+        if is_last:
+            self._on_end(str(output.finish_reason))
 
     def answer(self, text: str, reason: FinishReason) -> None:
         self.send(Output(text, np.empty(0, np.int32), 0, reason))
 
     def fail(self, error: GenloopError) -> None:
+        if self._open:
+            self._on_end(error.kind)
         self._open = 0
         self._stream.fail(error)
 

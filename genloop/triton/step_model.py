@@ -8,12 +8,13 @@ import triton_python_backend_utils as pb_utils
 
 from genloop.device.choice import open_device
 from genloop.device.environment import check_in_place_attention, check_runtime
-from genloop.errors import GenloopError
+from genloop.errors import GenloopError, SetupError
 from genloop.limits import Limits
 from genloop.manifest import StepManifest, read_manifest
 from genloop.triton.instance import loading
 from genloop.triton.stream import error_response
 from genloop.triton.tensors import as_arrays, to_tensor
+from genloop.wire.lease import Lease
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,12 @@ log = logging.getLogger(__name__)
 class StepModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading(args) as instance:
-            instance.check_stateful(Limits.names())
+            instance.check_parameters(Limits.names())
+            if instance.replicas != 1:
+                raise SetupError(
+                    f"{instance.name} must have exactly one instance, because the cache lives "
+                    "there. In its instance_group, set count to 1 and name at most one GPU."
+                )
             model = read_manifest(instance.folder, StepManifest)
             limits = Limits.from_parameters(instance.parameters)
             check_runtime(model.device)
@@ -30,6 +36,7 @@ class StepModel:
 
             device = open_device((instance.gpu or 0) if model.device == "cuda" else None)
             self._host = StepHost(instance.folder, model, limits, device)
+        self._lease = Lease()
         log.info(
             "%s on %s in %s: %s", instance.name, model.device, model.precision, self._host.capacity
         )
@@ -41,6 +48,7 @@ class StepModel:
         # Held to the end, since dropping a device input waits for the GPU.
         inputs = as_arrays(request.inputs())
         try:
+            (self._lease.claim if "describe" in inputs else self._lease.check)(request.request_id())
             outputs = self._host(inputs)
         except GenloopError as error:
             return [error_response(error)]

@@ -48,6 +48,10 @@ def kinds_of(config: Any) -> set[str]:
     return {name(group.kind) for group in config.instance_group} or {"KIND_AUTO"}
 
 
+def gpus_of(config: Any) -> list[int]:
+    return [index for group in config.instance_group for index in group.gpus] or [0]
+
+
 def as_configured(callee: Callee, config: Any) -> Callee:
     """The recorded signature, corrected by the config as it is now, which is what Triton enforces.
 

@@ -37,9 +37,13 @@ SHARED: Signature = {
     **_OPTIONS,
     "cancel_key": TEXT,
     "cancel": TEXT,
+    "probe": FLAG,
     "describe": FLAG,
 }
 
+MOST_BYTES = 4 << 20
+MOST_IDS = 1 << 20
+MOST_TEXTS = 4096
 _CANCEL_KEY_LENGTHS = range(16, 257)
 _MOST_PARAMETER_CHARACTERS = 1 << 20
 
@@ -51,14 +55,23 @@ class Cancel:
     key: str
 
 
+class Probe:
+    """Asks for proof that the model generates."""
+
+
 class Describe:
     """Asks for a `wire.report.Report`."""
 
 
 def read_values(signature: Signature, tensors: Mapping[str, NDArray[Any]]) -> Inputs:
     def value(name: str, array: NDArray[Any]) -> Any:
+        is_text = signature[name].dtype == "STRING"
+        if array.size > (most := MOST_TEXTS if is_text else MOST_IDS):
+            raise InvalidRequestError(f"{name} has {array.size} items; the limit is {most}")
         values = array.tolist()
-        if signature[name].dtype == "STRING":
+        if is_text:
+            if (size := sum(map(len, values))) > MOST_BYTES:
+                raise InvalidRequestError(f"{name} has {size} bytes; the limit is {MOST_BYTES}")
             try:
                 values = [item.decode() for item in values]
             except UnicodeDecodeError as error:
@@ -69,12 +82,14 @@ def read_values(signature: Signature, tensors: Mapping[str, NDArray[Any]]) -> In
     return {name: value(name, array) for name, array in tensors.items() if name in signature}
 
 
-def read_control(inputs: Inputs) -> Cancel | Describe | None:
+def read_control(inputs: Inputs) -> Cancel | Probe | Describe | None:
+    if inputs.get("probe"):
+        return Probe()
     if inputs.get("describe"):
         return Describe()
     if "cancel" in inputs and inputs.keys() & _PROMPTS.keys():
         raise InvalidRequestError("cancel goes in a request of its own, without a prompt")
-    return Cancel(inputs["cancel"]) if "cancel" in inputs else None
+    return Cancel(inputs["cancel"][: _CANCEL_KEY_LENGTHS.stop]) if "cancel" in inputs else None
 
 
 def given_options(inputs: Inputs, parameters: str) -> dict[str, Any]:

@@ -5,11 +5,15 @@ from typing import Any
 
 from genloop.errors import InvalidRequestError
 
+MOST_MESSAGES = 4096
+
 
 def parse_messages(given: object) -> list[dict[str, Any]]:
     """Each with its content as one text. Other keys are left for the template."""
     if not (isinstance(given, list) and given):
         raise InvalidRequestError("messages must be a list of one message or more")
+    if len(given) > MOST_MESSAGES:
+        raise InvalidRequestError(f"messages has {len(given)} items; the limit is {MOST_MESSAGES}")
     return [_message(f"messages[{index}]", message) for index, message in enumerate(given)]
 
 

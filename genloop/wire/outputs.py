@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from genloop.device.arrays import to_host, working_on
 from genloop.device.base import Array
 from genloop.request import Logprob, Output, Request
-from genloop.wire.inputs import IDS, STRINGS, Cancel, Describe
+from genloop.wire.inputs import IDS, STRINGS, Cancel, Describe, Probe
 from genloop.wire.tensor import Signature, Tensor
 
 MID_STREAM = "None"
@@ -35,7 +35,7 @@ class Reply(Protocol):
 class Call(NamedTuple):
     """What a client has asked for, and how to answer."""
 
-    action: list[Request] | Cancel | Describe
+    action: list[Request] | Cancel | Probe | Describe
     reply: Reply
 
 

@@ -47,10 +47,14 @@ def main() -> None:
     device = choose_device(print)
     names = args.only or [name for name in CONTENDERS if name != "genai" or device == "cpu"]
     tokens = args.tokens or (128 if device == "cuda" else 64)
+    plotted = args.shape[0] if args.plot else None
     figures: dict[str, dict[str, Figures]] = {shape: {} for shape in args.shape}
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["GENLOOP_CACHE"] = scratch
-        works = [Work(shape, device, tokens, Path(scratch, shape)) for shape in args.shape]
+        works = [
+            Work(shape, device, tokens, Path(scratch, shape), shape == plotted)
+            for shape in args.shape
+        ]
         with ThreadPoolExecutor() as threads:
             list(threads.map(write_checkpoint, args.shape, [work.checkpoint for work in works]))
         exporters = ProcessPoolExecutor(len(works), multiprocessing.get_context("spawn"))

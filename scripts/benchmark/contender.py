@@ -25,6 +25,7 @@ class Work:
     device: DeviceKind
     tokens: int
     folder: Path
+    plotted: bool = False
 
     @property
     def on_gpu(self) -> bool:

@@ -20,12 +20,16 @@ def _given(contender: str, name: str) -> Callable[[Results], float]:
     return lambda results: results[contender][name]
 
 
-def _rate(contender: str, streams: int) -> Callable[[Results], float]:
-    return lambda results: results[contender][f"streams_{streams}"]["tokens_per_second"]
+def _rate(contender: str, streams: int, kind: str = "streams") -> Callable[[Results], float]:
+    return lambda results: results[contender][f"{kind}_{streams}"]["tokens_per_second"]
 
 
 def _tpot(contender: str, streams: int = 1) -> Callable[[Results], float]:
     return lambda results: results[contender][f"streams_{streams}"]["tpot_ms"]["p50"]
+
+
+def _gap(contender: str) -> Callable[[Results], float]:
+    return lambda results: results[contender]["streams_64"]["gap_ms"]["p50"]
 
 
 def _bare(rows: int = 1, context: int = 200) -> Callable[[Results], float]:
@@ -60,6 +64,15 @@ GPU: dict[str, list[Row]] = {
             for streams in (1, 64, 256)
             for title, contender in _MODES.items()
         ),
+        *(
+            (
+                f"genloop, {title}, {streams}, with token_ids",
+                ",.0f",
+                _rate(contender, streams, "with_ids"),
+            )
+            for streams in (1, 64)
+            for title, contender in _MODES.items()
+        ),
         ("transformers, eager, 1", ",.0f", _given("transformers", "eager_1")),
         ("transformers, eager, 64", ",.0f", _eager),
         ("transformers, static cache and compile, 1", ",.0f", _compiled),
@@ -70,6 +83,10 @@ GPU: dict[str, list[Row]] = {
         *((f"bare step, {rows} at once", ".2f", _bare(rows)) for rows in (1, 64, 256)),
         ("empty BLS round trip, with its pick", ".2f", _round_trip),
         *((f"a token, {title}, one stream", ".2f", _tpot(c)) for title, c in _MODES.items()),
+        *(
+            (f"gap between chunks, {title}, 64 at once", ".0f", _gap(c))
+            for title, c in _MODES.items()
+        ),
         ("more at context 2,000: bare step", ".2f", lambda r: _bare(1, 2000)(r) - _bare()(r)),
         *((f"more at context 2,000: {title}", ".2f", _growth(c)) for title, c in _MODES.items()),
         ("first token after 2,016", ".1f", _given(BLS, "uncached_ttft_ms")),

@@ -34,7 +34,9 @@ def through_bls(work: Work) -> Iterator[Figures]:
     with serving(work, "bls", with_loops=True) as server:
         with Client(work, server) as client:
             yield {}
-            yield from client.measure()
+            yield from client.sweep()
+            yield from client.contexts()
+            yield from client.long_prompts()
         if work.on_gpu:
             yield {"stub_mebibytes": _gpu_memory(server, "genloop")}
         yield from _loops(work, server)  # Last, because they write over the cache.
@@ -43,7 +45,8 @@ def through_bls(work: Work) -> Iterator[Figures]:
 def in_process(work: Work) -> Iterator[Figures]:
     with serving(work, "local", in_process=True) as server, Client(work, server) as client:
         yield {}
-        yield from client.measure()
+        yield from client.sweep()
+        yield from client.contexts()
 
 
 @contextlib.contextmanager
@@ -61,25 +64,34 @@ class Client(contextlib.ExitStack):
     def __init__(self, work: Work, server: Server) -> None:
         super().__init__()
         self._work = work
-        self._target = Target(server.url, "genloop")
-        self._load = self.enter_context(Load(self._target, 6 if work.on_gpu else 1, timeout=300))
+        self._targets = {ids: Target(server.url, "genloop", ids) for ids in (False, True)}
+        self._load = self.enter_context(Load(server.url, 6 if work.on_gpu else 1, timeout=300))
         self.level(work.batch, work.batch, tokens_out=4)
 
-    def measure(self) -> Iterator[Figures]:
-        for streams in (1, 8, 32, 64, 128, 256) if self._work.on_gpu else (1, 8):
-            yield {f"streams_{streams}": msgspec.to_builtins(self.level(streams, 3 * streams))}
+    def sweep(self) -> Iterator[Figures]:
+        levels = (1, 8, 32, 64, 128, 256) if self._work.plotted else (1, 64, 256)
+        for streams in levels if self._work.on_gpu else (1, 8):
+            requests = 3 if streams == 1 else 2 * streams
+            yield {f"streams_{streams}": msgspec.to_builtins(self.level(streams, requests))}
+        for streams in (1, 64) if self._work.on_gpu else ():
+            result = self.level(streams, 2 * streams, token_ids=True)
+            yield {f"with_ids_{streams}": msgspec.to_builtins(result)}
+
+    def contexts(self) -> Iterator[Figures]:
+        for context in (200, 2000) if self._work.on_gpu else ():
+            result = self.level(1, 3, tokens_in=context - 24, tokens_out=48)
+            yield {f"tpot_ms_at_{context}": result.tpot_ms.p50}
+
+    def long_prompts(self) -> Iterator[Figures]:
         if not self._work.on_gpu:
             return
-        for context in (200, 2000):
-            result = self.level(1, 3, tokens_in=context - 32, tokens_out=64)
-            yield {f"tpot_ms_at_{context}": result.tpot_ms.p50}
         uncached = self.level(1, 5, tokens_in=2016, tokens_out=1)
         cached = self.level(1, 11, tokens_in=16, tokens_out=1, shared_prefix=2000)
         yield {"uncached_ttft_ms": uncached.ttft_ms.p50, "cached_ttft_ms": cached.ttft_ms.p50}
         yield self._long_prompt_joins()
 
-    def level(self, streams: int, requests: int, **lengths: int) -> Any:
-        bench = Bench(self._target, self._load, self._workload(**lengths))
+    def level(self, streams: int, requests: int, token_ids: bool = False, **lengths: int) -> Any:
+        bench = Bench(self._targets[token_ids], self._load, self._workload(**lengths))
         result = bench.at_concurrency(streams, requests)
         assert not result.errors, result.errors
         return result
@@ -93,10 +105,12 @@ class Client(contextlib.ExitStack):
             jobs = self._workload(**lengths).jobs(random.Random(), as_ids=True)
             return concurrent(list(itertools.islice(jobs, count)), count)
 
-        alone = self._load.run(lanes(32))
+        alone = self._load.run(self._targets[False], lanes(32))
         halfway = statistics.median(trace.ended - trace.sent for trace in alone.traces) / 2
         [late] = lanes(1, tokens_in=4000, tokens_out=1)
-        traces = self._load.run([*lanes(32), late._replace(offset=halfway)]).traces
+        traces = self._load.run(
+            self._targets[False], [*lanes(32), late._replace(offset=halfway)]
+        ).traces
         # From when all 32 are live, so that their own prompts are not what is measured.
         live = max(trace.chunks[0][0] for trace in traces if trace.prompt_tokens != 4000)
         tails = [t._replace(chunks=[c for c in t.chunks if c[0] >= live]) for t in traces]

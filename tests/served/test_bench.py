@@ -108,5 +108,5 @@ def test_the_side_by_side_script_runs_genloop_and_both_loops(tmp_path):
     arguments = ["--shape=tiny", "--tokens=4", "--only=bls", f"--json={tmp_path / 'b.json'}"]
     subprocess.run([sys.executable, script, *arguments], check=True)
     figures = json.loads((tmp_path / "b.json").read_text())["tiny"]["bls"]
-    assert figures["streams_8"]["output_tokens"] == 3 * 8 * 4
+    assert figures["streams_8"]["output_tokens"] == 2 * 8 * 4
     assert {"round_trip_ms", "by_hand"} <= figures.keys()

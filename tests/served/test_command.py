@@ -1,19 +1,16 @@
 """The `genloop` command, as a process."""
 
-import contextlib
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
-from genloop import Client, GenloopError, InvalidRequestError, SetupError
+from genloop import SetupError
 from genloop.manifest import Target
 from genloop.server.cache import cached_export
 from genloop.server.installation import Installation
@@ -44,19 +41,6 @@ def checkpoint(tiny):
     return tiny()
 
 
-@contextlib.contextmanager
-def serving(*arguments):
-    command = [*GENLOOP, "serve", *ANY_PORTS, *arguments]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            url = next(
-                found[1] for line in process.stderr if (found := re.search(r"gRPC +(.+)", line))
-            )
-            yield process, url
-        finally:
-            process.terminate()
-
-
 def test_generate_prints_the_text_and_nothing_else(checkpoint, device):
     result = genloop(
         "generate",
@@ -84,37 +68,9 @@ def test_awkward_paths_work(tiny, tmp_path):
     assert not list((folder / "tmp").glob("genloop*"))
 
 
-@pytest.mark.parametrize(
-    ("number", "host"), [(signal.SIGINT, []), (signal.SIGTERM, ["--host=localhost"])]
-)
-def test_serve_applies_its_flags_and_leaves_nothing_behind(checkpoint, number, host):
-    flags = ["--name=tiny", "--max-context=3000", "--device=cpu", *host]
-    regions = set(Path("/dev/shm").iterdir())
-    with serving(checkpoint, *flags) as (process, url):
-        children = psutil.Process(process.pid).children(recursive=True)
-        listening = [c.laddr.ip for c in children[0].net_connections() if c.status == "LISTEN"]
-        assert [ip.removeprefix("::ffff:") for ip in listening] == ["127.0.0.1"] * 3
-        with Client(url, model="tiny") as client:
-            with pytest.raises(InvalidRequestError, match="max_context 3000"):
-                client.generate([1] * 3000)
-            stream = client.stream("a", max_tokens=2999, ignore_eos=True)
-            next(stream)
-            process.send_signal(number)
-            with pytest.raises(GenloopError):
-                list(stream)
-        assert process.wait(30) == 0
-    assert psutil.wait_procs(children, timeout=5)[1] == []
-    assert set(Path("/dev/shm").iterdir()) <= regions
-
-
-def test_serve_takes_an_exported_repository_and_reports_a_crash(tiny, tmp_path):
+def test_a_repository_keeps_its_own_settings(tiny, tmp_path):
     repository = export(tiny(), tmp_path, name="mine")
     assert "config.pbtxt" in refusal("serve", repository, "--max-streams=2", *ANY_PORTS)
-    with serving(repository) as (process, url), Client(url, model="mine") as client:
-        assert client.generate("a", min_tokens=16).finish_reason == "length"
-        psutil.Process(process.pid).children()[0].kill()
-        assert process.wait(30) == 1
-        assert "Triton exited with status -9" in process.stderr.read()
 
 
 def test_a_busy_port_is_named(checkpoint):
@@ -136,6 +92,9 @@ def test_a_busy_port_is_named(checkpoint):
         (["--tritonserver=/no/such/file"], "not an executable file"),
         (["--host=::1"], "--host '::1' is not an IPv4 address"),
         (["--name=a b"], "The name 'a b' will not do"),
+        (["--device=cpu", "--gpus=0,1"], "--gpus needs --device cuda"),
+        (["--step-timeout=0"], "--step-timeout must be a number of seconds above 0"),
+        (["--api-key=a"], "--api-key guards only the gateway"),
         (["--cache-memory=lots"], "--cache-memory must be a size"),
     ],
 )

@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import psutil
 import tritonclient.grpc as triton
 from tritonclient.utils import np_to_triton_dtype
 
@@ -129,11 +130,34 @@ def post(server, path, body=None):
     )
 
 
-def metric(server, name, model="genloop"):
+def metrics(server):
+    """Each sample's value, by its name and labels as they are printed."""
     with _http.open(f"http://{server.endpoints.address('metrics')}/metrics", timeout=60) as page:
-        return float(
-            re.search(rf'^{name}{{model="{model}".*}} (.+)$', page.read().decode(), re.M)[1]
-        )
+        lines = [line for line in page.read().decode().splitlines() if not line.startswith("#")]
+    return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines)}
+
+
+def metric(server, name, model="genloop", **labels):
+    wanted = [f"{name}{{", *(f'{k}="{v}"' for k, v in {"model": model, **labels}.items())]
+    if name.startswith("genloop"):
+        time.sleep(0.5)  # They are published five times a second.
+    found = [v for k, v in metrics(server).items() if all(part in k for part in wanted)]
+    assert found
+    return sum(found)
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
+
+
+def stub(pid, model):
+    """The process of that model, under this server or launcher."""
+    children = psutil.Process(pid).children(recursive=True)
+    return next(child for child in children if f"/{model}/1/model.py" in " ".join(child.cmdline()))
 
 
 def steps_run(server):

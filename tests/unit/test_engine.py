@@ -11,8 +11,10 @@ import pytest
 from genloop import GenerationError, InvalidRequestError, OverloadedError, UnavailableError
 from genloop.device.host import HostDevice
 from genloop.engine.breakdown import Breakdown
-from genloop.engine.loop import Engine
+from genloop.engine.intake import Engine
+from genloop.engine.loop import Policy
 from genloop.engine.runner import Runner, runner_thread
+from genloop.engine.stats import Stats
 from genloop.errors import CacheLostError
 from genloop.limits import Capacity
 from genloop.request import Options, Request
@@ -116,6 +118,7 @@ class Rig:
     ):
         capacity, device = Capacity(context, streams, blocks, size, 8, VOCABULARY), HostDevice()
         self.network = Network(capacity, logits)
+        self.stats = Stats()
         step = PagedStep(self.network, capacity)
         runner = Runner(
             step,
@@ -123,10 +126,11 @@ class Rig:
             reference.sampler,
             runner_thread(device),
             Breakdown(),
+            self.stats,
             inline=inline,
             step_is_queued=inline,
         )
-        self.engine = Engine(runner, tokenizer, queue, **modes)
+        self.engine = Engine(runner, tokenizer, Policy(max_queue=queue, **modes))
 
     def submit(self, prompt="a", sink=None, streaming=True, echo=False, key=None, **options):
         sink = sink or Recorder()
@@ -221,7 +225,7 @@ def test_prompts_at_the_edge_of_the_context(rig):
         with pytest.raises(InvalidRequestError, match=f"input_ids has {length} tokens.* is 15 "):
             edge.submit([9] * length, max_tokens=10)
     with pytest.raises(InvalidRequestError, match="text_input has 1000000 characters"):
-        edge.submit("x" * 10**6)
+        edge.submit("x" * 10**6).result()
     assert len(neighbour.result()[1]) == 10
 
 
@@ -321,6 +325,46 @@ def test_a_failed_step_fails_its_requests_and_the_engine_carries_on(rig):
     with pytest.raises(GenerationError, match="division by zero"):
         bad.result()
     assert len(queued.result()[1]) == 16
+
+
+def test_a_step_that_hangs_fails_only_its_own_requests_and_leaves_no_trace(rig):
+    engine = rig(streams=1, step_timeout=0.3, inline=False, prefix_cache=True)
+    alone = rig().submit([2] * 20, seed=1).result()
+    with engine.limited_to(2):
+        stuck, queued = engine.submit(ignore_eos=True), engine.submit([2] * 20, seed=1)
+        with pytest.raises(GenerationError, match=r"did not end within 0\.3 s"):
+            stuck.result()
+    assert queued.result() == alone
+
+
+def test_a_request_that_waits_too_long_is_turned_away(rig):
+    engine = rig(streams=1, queue_timeout=0.2)
+    with engine.limited_to(1):
+        running, queued = (engine.submit(ignore_eos=True) for _ in range(2))
+        time.sleep(0.3)
+    with pytest.raises(OverloadedError, match=r"waited for 0\.2 s"):
+        queued.result()
+    assert len(running.result()[1]) == 16
+
+
+def test_a_large_prompt_holds_its_place_and_up_no_one_while_it_is_tokenized(rig):
+    class Slow(Tokenizer):
+        def encode(self, text, **more):
+            if len(text) > 9000:
+                assert go_on.wait(30)
+            return super().encode(text[:3], **more)
+
+    go_on = threading.Event()
+    engine = rig(context=256, streams=1, queue=1, tokenizer=Slow(byte_tokenizer(), None, ()))
+    large = engine.submit("x" * 10000, key=KEY, max_tokens=250)
+    assert engine.submit().result()[2] == "length"
+    with pytest.raises(OverloadedError):
+        engine.submit("x" * 10000, n=2)
+    engine.engine.cancel(KEY)
+    go_on.set()
+    assert large.result()[2] == "cancelled"
+    with pytest.raises(InvalidRequestError, match="characters"):
+        engine.submit("x" * 10**6).result()
 
 
 def test_the_queue_is_bounded(rig):

@@ -6,7 +6,6 @@ import pytest
 from genloop import InvalidRequestError
 from genloop.device.arrays import to_host
 from genloop.device.choice import open_device
-from genloop.errors import CacheLostError
 from genloop.export.quantize import BLOCK, quantize
 from genloop.limits import Limits
 from genloop.manifest import StepManifest, Target, read_manifest
@@ -93,15 +92,6 @@ def test_quantized_weights_are_within_rounding(bits, error):
     restored = ((levels - 2.0 ** (bits - 1)) * scales[..., None]).reshape(50, -1)[:, :-5]
     assert not restored[0].any()
     assert (restored - matrix).std() < error
-
-
-def test_a_text_that_the_cache_never_held_cannot_be_continued_or_copied(tiny):
-    stepper = Stepper(tiny(), "fp32", lengths=[9, 9, 9])
-    stepper.check((0, 0, 5, 1))
-    with pytest.raises(CacheLostError):
-        stepper.check((0, 5, 1, 1), (1, 5, 1, 1))
-    with pytest.raises(CacheLostError):
-        stepper.check((0, 5, 1, 1), copies=[[stepper.blocks[2][0], stepper.blocks[0][0], 5]])
 
 
 def test_cache_past_a_spans_start_is_void(tiny, precision):

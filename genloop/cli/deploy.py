@@ -1,0 +1,75 @@
+"""The `deploy` command."""
+
+import re
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from genloop.cli import flags
+from genloop.cli.console import console, progress
+from genloop.cli.flags import DeviceChoice, DialectChoice, DtypeChoice, QuantizeChoice
+from genloop.deploy.files import BASE_IMAGE, Cluster, write_files
+from genloop.errors import SetupError
+from genloop.limits import DEFAULT_MAX_QUEUE
+from genloop.manifest import Target
+from genloop.server import repository, source
+from genloop.server.configs import Settings
+from genloop.wire.dialects import DEFAULT_NAME
+
+
+def deploy(
+    model: Annotated[str, Argument(help=flags.CHECKPOINT_HELP)],
+    directory: Annotated[Path, Argument(metavar="DIR", help="A new folder to write.")],
+    image: Annotated[str, Option(help="The name under which you will push the image.")],
+    base_image: Annotated[str, Option(help="NVIDIA's Triton image to build on.")] = BASE_IMAGE,
+    min_replicas: Annotated[int, Option(min=1, help="The fewest pods.")] = 2,
+    max_replicas: Annotated[int, Option(min=1, max=64, help="The most pods.")] = 8,
+    gpus_per_pod: Annotated[int, Option(min=1, help="Each runs a replica of the model.")] = 1,
+    name: flags.Name = DEFAULT_NAME,
+    dialect: flags.Dialect = DialectChoice.vllm,
+    device: Annotated[DeviceChoice, Option(help="auto is cuda.")] = DeviceChoice.auto,
+    dtype: flags.Dtype = DtypeChoice.auto,
+    quantize: flags.Quantize = QuantizeChoice.none,
+    in_process: flags.InProcess = False,
+    max_context: flags.MaxContext = None,
+    max_streams: flags.MaxStreams = None,
+    cache_memory: flags.CacheMemory = None,
+    max_queue: flags.MaxQueue = DEFAULT_MAX_QUEUE,
+) -> None:
+    """Export MODEL into DIR, with a Dockerfile and Kubernetes manifests."""
+    cluster = Cluster(
+        name=re.sub(r"[_.]", "-", name.lower()),
+        image=image,
+        base=base_image,
+        replicas=min_replicas,
+        max_replicas=max_replicas,
+    )
+    target = Target(device.kind or "cuda", dtype.precision, quantization=quantize.quantization)
+    settings = Settings(
+        name=name,
+        dialect=dialect.value,
+        limits=flags.limits(max_context, max_streams, cache_memory),
+        max_queue=max_queue,
+        gpus=tuple(range(gpus_per_pod)),
+        in_process=in_process,
+    )
+    settings.check_device(target.device)
+    directory = directory.resolve()
+    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise SetupError(f"{directory} is not empty. Choose a new folder.")
+    progress(f"Fetching {model}")
+    checkpoint = source.fetch(model)
+    progress(f"Exporting for {target.device}")
+    directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".genloop-", dir=directory) as scratch:
+        repository.export_repository(checkpoint, Path(scratch, "models"), settings, target)
+        write_files(Path(scratch), cluster, target.device, gpus_per_pod)
+        for path in Path(scratch).iterdir():
+            path.rename(directory / path.name)
+    console.print(
+        f"Wrote {directory}. From there:\n"
+        f"  docker build -t {image} . && docker push {image}\n"
+        "  kubectl apply -f kubernetes.yaml"
+    )

@@ -1,0 +1,1 @@
+"""A container's build folder and the Kubernetes objects that run it."""

@@ -1,0 +1,77 @@
+"""Fills in the templates."""
+
+import math
+import re
+import shutil
+import string
+import textwrap
+from dataclasses import asdict, dataclass
+from importlib import metadata, resources
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from genloop.errors import SetupError
+from genloop.manifest import DeviceKind
+
+BASE_IMAGE = "nvcr.io/nvidia/tritonserver:26.08-py3"
+_IMAGE = re.compile(r"[A-Za-z0-9][\w./:@-]*", re.ASCII)
+# A DNS label, with room for the longest suffix that the objects' names add.
+_LABEL = re.compile(r"(?!(?:null|true|false|yes|no|on|off|y|n)$)[a-z]([a-z0-9-]{0,52}[a-z0-9])?")
+_SPARE_GIBIBYTES = 8
+
+
+class _Template(string.Template):
+    delimiter = "@"  # The shell and HAProxy have their own use for $.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    name: str
+    image: str
+    base: str
+    replicas: int
+    max_replicas: int
+
+    def __post_init__(self) -> None:
+        if not _LABEL.fullmatch(self.name):
+            raise SetupError(
+                f"Kubernetes cannot name objects {self.name!r}. Use up to 54 letters, digits and "
+                "'-', starting with a letter."
+            )
+        for image in (self.image, self.base):
+            if not _IMAGE.fullmatch(image):
+                raise SetupError(f"{image!r} is not the name of an image.")
+        if self.max_replicas < self.replicas:
+            raise SetupError("--max-replicas must not be below --min-replicas.")
+
+
+def write_files(folder: Path, cluster: Cluster, device: DeviceKind, gpus: int) -> None:
+    """Beside `folder`'s model repository, which is `models`."""
+    weights = sum(path.stat().st_size for path in (folder / "models").rglob("*") if path.is_file())
+    values = asdict(cluster) | {
+        "gpus": f", nvidia.com/gpu: {gpus}" if device == "cuda" else "",
+        "memory": gpus * (math.ceil(weights / 2**30) + _SPARE_GIBIBYTES),
+    }
+    values["haproxy"] = textwrap.indent(_filled("haproxy.cfg", values), " " * 4).rstrip()
+    for name in ("Dockerfile", "kubernetes.yaml"):
+        (folder / name).write_text(_filled(name, values))
+    extras = ("openai", "cuda13" if device == "cuda" else "cpu")
+    (folder / "requirements.txt").write_text("".join(f"{r}\n" for r in _requirements(extras)))
+    # This very genloop, which is what wrote the models.
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(__file__).parents[1], folder / "packages/genloop", ignore=ignore)
+
+
+def _filled(name: str, values: dict[str, object]) -> str:
+    text = resources.files(__package__).joinpath(f"{name}.template").read_text("utf-8")
+    return _Template(text).substitute(values)
+
+
+def _requirements(extras: tuple[str, ...]) -> list[Requirement]:
+    wanted = []
+    for requirement in map(Requirement, metadata.requires("genloop") or ()):
+        marker, requirement.marker = requirement.marker, None
+        if not marker or any(marker.evaluate({"extra": extra}) for extra in extras):
+            wanted.append(requirement)
+    return wanted

@@ -1,0 +1,104 @@
+"""The engine's door: admission, tokenizing, cancellation and probes."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from genloop.engine.generation import Generation
+from genloop.engine.loop import Loop, Policy
+from genloop.engine.prompt import is_large, prepare
+from genloop.engine.runner import Runner
+from genloop.engine.sender import Sender, Sink, Ticket
+from genloop.engine.transcript import Transcript
+from genloop.errors import GenerationError, GenloopError
+from genloop.request import Options, Request
+from genloop.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_PROBE = Request([0], Options(max_tokens=1, temperature=0), is_probe=True)
+_RECENT_SECONDS = 1
+
+
+class Engine:
+    """Runs every stream from threads of its own. Its methods may be called from any thread."""
+
+    def __init__(self, runner: Runner, tokenizer: Tokenizer, policy: Policy) -> None:
+        self._capacity = runner.capacity
+        self._tokenizer = tokenizer
+        self._sender = Sender(
+            runner.table.ids,
+            runner.breakdown,
+            most_open=runner.capacity.max_streams + policy.max_queue,
+            on_end=lambda generation: self._loop.release(generation),
+        )
+        self._loop: Loop = Loop(runner, self._sender, policy)
+        self._reader = ThreadPoolExecutor(1, "genloop-reader")
+        self._threads = ThreadPoolExecutor(2, "genloop-engine")
+        self._running = [
+            self._threads.submit(self._sender.run),
+            (runner.thread if runner.inline else self._threads).submit(self._loop.run),
+        ]
+
+    @property
+    def is_idle(self) -> bool:
+        return self._sender.is_idle
+
+    @property
+    def has_just_drawn(self) -> bool:
+        return time.perf_counter() - self._loop.last_drawn < _RECENT_SECONDS
+
+    def submit(self, requests: Sequence[Request], sink: Sink) -> None:
+        """Accept all and end `sink` in due course, or raise and leave `sink` untouched.
+
+        Their sequences are numbered from 0, through each request's `n` in turn.
+        """
+        ticket = self._sender.reserve(requests)
+        if any(map(is_large, requests)):
+            # Or other clients' requests and cancellations would wait for its tokenizing.
+            self._reader.submit(self._admit_or_fail, ticket, requests, sink)
+        else:
+            self._admit(ticket, requests, sink)
+
+    def probe(self, sink: Sink) -> None:
+        """End `sink` well once a token has been drawn for anyone, however full the queue is."""
+        self.submit([_PROBE], sink)
+
+    def cancel(self, key: str) -> None:
+        self._sender.cancel(key)
+
+    def close(self) -> None:
+        """End the open requests with an error, and wait for the threads."""
+        self._sender.stop()
+        self._loop.stop()
+        self._reader.shutdown()
+        for running in self._running:
+            running.result()
+        self._threads.shutdown()
+
+    def _admit(self, ticket: Ticket, requests: Sequence[Request], sink: Sink) -> None:
+        with contextlib.closing(ticket):
+            generations: list[Generation] = []
+            for request in requests:
+                self._sender.check_running()
+                prompt, first = prepare(request, self._tokenizer, self._capacity), len(generations)
+                generations += [
+                    Generation(request, prompt, first + variant, variant, ticket.taken_at)
+                    for variant in range(request.options.n)
+                ]
+            transcripts = {each: Transcript(each, self._tokenizer) for each in generations}
+            # Locked, or a request cancelled at once could be released before it was added.
+            with self._loop.inbox_lock:
+                self._sender.open(ticket, transcripts, sink)
+                self._loop.add(generations)
+
+    def _admit_or_fail(self, ticket: Ticket, requests: Sequence[Request], sink: Sink) -> None:
+        try:
+            self._admit(ticket, requests, sink)
+        except GenloopError as error:
+            sink.fail(error)
+        except Exception as error:
+            log.exception("A request could not be started")
+            sink.fail(GenerationError(f"the request could not be started: {error!r}"))

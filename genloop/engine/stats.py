@@ -1,0 +1,29 @@
+"""What the engine has done, as plain numbers. Publishing them is someone else's time."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+# If nobody collects them, old observations are dropped.
+_KEPT = 1 << 16
+
+
+def _observations() -> deque[Any]:
+    return deque(maxlen=_KEPT)
+
+
+@dataclass(slots=True)
+class Stats:
+    """Each number has one thread that writes it, and any thread may append to a deque."""
+
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    reused_tokens: int = 0
+    preemptions: int = 0
+    host_fallbacks: int = 0
+    running: int = 0
+    waiting: int = 0
+    cache_share: float = 0
+    first_token_seconds: deque[float] = field(default_factory=_observations)
+    token_seconds: deque[float] = field(default_factory=_observations)
+    outcomes: deque[str] = field(default_factory=_observations)

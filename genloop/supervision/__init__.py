@@ -1,0 +1,1 @@
+"""Keeps a server running, says whether it is ready, and drains it."""

@@ -1,0 +1,124 @@
+"""A generation model's engine through its life: started at the first request, started again when
+its step model has changed, and drained when the launcher asks."""
+
+import logging
+import threading
+from dataclasses import replace
+from typing import Any, cast
+
+from genloop.device.choice import open_device
+from genloop.engine.breakdown import Breakdown
+from genloop.engine.intake import Engine
+from genloop.engine.loop import Policy
+from genloop.engine.runner import Runner, runner_thread
+from genloop.engine.stats import Stats
+from genloop.errors import ModelError, UnavailableError
+from genloop.manifest import Callee
+from genloop.sampling import reference
+from genloop.sampling.base import Sampler
+from genloop.sampling.fused import FusedSampler
+from genloop.text.tokenizer import Tokenizer
+from genloop.triton.instance import Instance
+from genloop.triton.link import BlsLink, Link, LocalLink
+from genloop.wire.drain import DrainState
+from genloop.wire.report import Report
+
+log = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(
+        self, instance: Instance, callee: Callee | None, policy: Policy, profiled: bool
+    ) -> None:
+        self.stats = Stats()
+        self.lock = threading.RLock()
+        """Held while a request is given to the engine, so that none slips past a drain."""
+        self._breakdown = Breakdown()
+        self._profile = self._breakdown if profiled else None
+        self._tokenizer = Tokenizer.load(instance.folder)
+        self._device = device = open_device(instance.gpu)
+        self._sampler: Sampler = (
+            FusedSampler(cast(Any, device)) if device.is_gpu else reference.sampler
+        )
+        self._thread = runner_thread(device)
+        self._in_process = "step_file" in instance.parameters
+        kind = LocalLink if self._in_process else BlsLink
+        self._link: Link = self._thread.submit(
+            lambda: kind(instance, callee, self._tokenizer.size, device, self._profile)
+        ).result()
+        # Other conventions keep no cache between sequences, and read them while they run.
+        paged = self._link.convention is None
+        self._policy = replace(
+            policy,
+            prefix_cache=paged and policy.prefix_cache,
+            look_ahead=paged and device.is_gpu and (self._link.queues or not self._in_process),
+        )
+        self._engine: Engine | None = None
+        self._drain = DrainState.of_launcher()
+        self._refusing = False
+        if self._drain:
+            self._drain.own_mark.touch()
+
+    def engine(self) -> Engine:
+        """Starting it takes calls to the step model, and Triton allows none in `initialize`."""
+        with self.lock:
+            if self._refusing:
+                raise UnavailableError("the server is shutting down")
+            if self._link.is_stale:
+                self._close_engine()
+            self._engine = self._engine or self._start_engine()
+            return self._engine
+
+    def cancel(self, key: str) -> None:
+        if engine := self._engine:
+            engine.cancel(key)
+
+    def report(self) -> Report:
+        return Report(
+            step_model=self._link.name,
+            loop_on_gpu=self._device.is_gpu,
+            last_call=self._link.last_call,
+            steps=self._breakdown.steps,
+            reused_tokens=self.stats.reused_tokens,
+            seconds=self._profile.seconds if self._profile else None,
+        )
+
+    def follow_launcher(self) -> None:
+        if not (self._drain and self._drain.refusing.exists()):
+            return
+        with self.lock:
+            self._refusing = True
+            if self._drain.ending.exists():
+                self._close_engine()
+            if not self._engine or self._engine.is_idle:
+                self._drain.own_mark.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._close_engine()
+        self._thread.shutdown()
+
+    def _close_engine(self) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            engine.close()
+
+    def _start_engine(self) -> Engine:
+        connecting = self._thread.submit(self._link.connect)
+        try:
+            step = connecting.result(self._policy.step_timeout)
+        except ModelError as error:
+            raise UnavailableError(str(error)) from error
+        except TimeoutError:
+            connecting.cancel()
+            raise UnavailableError(f"{self._link.name} does not answer") from None
+        runner = Runner(
+            step,
+            self._device,
+            self._sampler,
+            self._thread,
+            self._breakdown,
+            self.stats,
+            inline=self._in_process,
+            step_is_queued=self._link.queues,
+        )
+        return Engine(runner, self._tokenizer, self._policy)

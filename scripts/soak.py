@@ -1,0 +1,243 @@
+#!/usr/bin/env python3
+"""Send `genloop serve` mixed traffic at ten times its stream limit, and check its promise: every
+request ends exactly once, and none harms another. Exits with 1 if that does not hold."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import random
+import re
+import subprocess
+import sys
+import tempfile
+import threading
+import urllib.request
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import grpc
+import psutil
+from benchmark.weights import SHAPES, write_checkpoint
+from tritonclient.grpc import service_pb2_grpc
+
+import genloop
+from genloop.client.protobuf import infer_request
+from genloop.wire import vllm
+
+STREAMS = 8
+PATIENCE = 120
+SEEDS = range(16)
+BAD = [{"top_p": 2}, {"temprature": 1}, {"logit_bias": {10**9: 1}}, {"max_tokens": "many"}]
+# The growth that counts as flat, from the end of the run's first quarter to its end.
+FLAT_MEBIBYTES = 32
+
+
+class Broken(Exception):
+    """The promise does not hold."""
+
+
+class Traffic:
+    """Each kind of request is a method, which says how the request ended."""
+
+    def __init__(self, addresses: dict[str, str], exact: bool, transport_cancels: bool) -> None:
+        self._addresses = addresses
+        self._exact = exact
+        self._client = genloop.AsyncClient(addresses["gRPC"])
+        self._channel = grpc.aio.insecure_channel(addresses["gRPC"])
+        self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
+        self._expected: dict[int, list[int]] = {}
+        self._chance = random.Random(0)
+        self._kinds = [self.seeded] * 3 + [self.counted] * 2 + [self.cancelled, self.bad]
+        self._kinds += [self.http, self.gateway] + [self.torn] * (3 * transport_cancels)
+        self.endings: Counter[str] = Counter()
+
+    async def learn(self) -> None:
+        for seed in SEEDS:
+            self._expected[seed] = await self._seeded_ids(seed)
+
+    async def send(self, requests: int) -> None:
+        async def worker() -> None:
+            for _ in turns:
+                kind = self._chance.choice(self._kinds)
+                try:
+                    ending = await asyncio.wait_for(kind(), PATIENCE)
+                except TimeoutError:
+                    ending = "BROKEN: hung"
+                except Broken as error:
+                    ending = f"BROKEN: {error}"
+                except genloop.OverloadedError:
+                    ending = "overloaded"
+                    await asyncio.sleep(0.1)
+                except (genloop.GenloopError, grpc.RpcError, OSError) as error:
+                    ending = f"FAILED: {type(error).__name__}"
+                    await asyncio.sleep(1)
+                self.endings[f"{kind.__name__}: {ending}"] += 1
+
+        turns = iter(range(requests))
+        await asyncio.gather(*(worker() for _ in range(10 * STREAMS)))
+
+    async def close(self) -> None:
+        await self._client.close()
+        await self._channel.close()
+
+    async def seeded(self) -> str:
+        seed = self._chance.choice(SEEDS)
+        if await self._seeded_ids(seed) == self._expected[seed]:
+            return "unchanged"
+        if self._exact:
+            raise Broken("a seeded output changed")
+        return "changed in half precision"
+
+    async def counted(self) -> str:
+        """Read to the stream's close, so that anything after the end would be seen."""
+        count = self._chance.randint(1, 12)
+        messages = [message async for message in self._plain_call(count)]
+        ends = [bool(message.error_message) or _is_final(message) for message in messages]
+        if ends != [False] * (len(ends) - 1) + [True]:
+            raise Broken(f"it ended {sum(ends)} times")
+        if error := messages[-1].error_message:
+            return "overloaded" if "[overloaded]" in error else "FAILED: an error"
+        sizes = [output.shape[0] for m in messages for output in m.infer_response.outputs]
+        if sum(sizes) != count:
+            raise Broken("tokens were lost or repeated")
+        return "whole"
+
+    async def cancelled(self) -> str:
+        stream = self._client.stream(self._prompt(), max_tokens=200, ignore_eos=True, n=2)
+        await asyncio.sleep(self._chance.random() / 10)
+        stream.cancel()
+        if sum([chunk.finish_reason is not None async for chunk in stream]) != 2:
+            raise Broken("a sequence did not end once")
+        return "ended"
+
+    async def bad(self) -> str:
+        with contextlib.suppress(genloop.InvalidRequestError):
+            await self._client.generate(self._prompt(), **self._chance.choice(BAD))
+            raise Broken("bad input was accepted")
+        return "refused"
+
+    async def http(self) -> str:
+        path = "/v2/models/genloop/generate_stream"
+        return await self._leave_early("HTTP", path, {"input_ids": self._prompt()})
+
+    async def gateway(self) -> str:
+        return await self._leave_early("OpenAI", "/v1/completions", {"prompt": self._prompt()})
+
+    async def torn(self) -> str:
+        """A gRPC cancel, often racing the last response."""
+        call = self._plain_call(self._chance.randint(1, 4))
+        for _ in range(self._chance.randint(0, 4)):
+            await call.read()
+        call.cancel()
+        return "cancelled"
+
+    def _prompt(self) -> list[int]:
+        return self._chance.choices(range(256), k=self._chance.randint(1, 40))
+
+    async def _seeded_ids(self, seed: int) -> list[int]:
+        prompt = [*range(20), *[seed] * seed]
+        stream = self._client.stream(prompt, seed=seed, max_tokens=8, top_k=50, temperature=0.1)
+        return [token async for chunk in stream for token in chunk.token_ids]
+
+    def _plain_call(self, count: int) -> Any:
+        inputs = {"input_ids": self._prompt(), "max_tokens": [count]}
+        inputs |= {"stream": [True], "ignore_eos": [True]}
+        return self._stub.ModelStreamInfer(
+            iter([infer_request("genloop", vllm.INPUTS, inputs, ["token_ids"])])
+        )
+
+    async def _leave_early(self, service: str, path: str, prompt: dict[str, Any]) -> str:
+        body = json.dumps(prompt | {"stream": True, "max_tokens": 60, "ignore_eos": True})
+        head = f"POST {path} HTTP/1.1\r\nHost: soak\r\nContent-Type: application/json\r\n"
+        reader, writer = await asyncio.open_connection(*self._addresses[service].split(":"))
+        with contextlib.closing(writer):
+            writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+            if self._chance.random() < 0.3:
+                await asyncio.sleep(self._chance.random() / 50)
+                return "left at once"
+            status = (await reader.readline())[9:12].decode()
+        expected = ("200", "429") if service == "OpenAI" else ("200", "400", "503")
+        return f"left after {status}" if status in expected else f"FAILED: status {status}"
+
+
+def _is_final(message: Any) -> bool:
+    return bool(message.infer_response.parameters["triton_final_response"].bool_param)
+
+
+@contextlib.contextmanager
+def serving(model: Path, flags: list[str]) -> Iterator[tuple[psutil.Process, dict[str, str]]]:
+    ports = [f"--{name}-port=0" for name in ("http", "grpc", "metrics", "openai", "health")]
+    limits = [f"--max-streams={STREAMS}", f"--max-queue={8 * STREAMS}", "--max-context=256"]
+    command = [sys.executable, "-m", "genloop", "serve", model, *ports, *limits, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            addresses: dict[str, str] = {}
+            while "OpenAI" not in addresses:
+                if not (line := process.stderr.readline()):
+                    sys.exit("The server did not start.")
+                print(line, end="", file=sys.stderr)
+                addresses |= re.findall(r"^  (\w+) +(?:http://)?([\d.:]+)", line)
+            threading.Thread(target=sys.stderr.writelines, args=[process.stderr]).start()
+            yield psutil.Process(process.pid), addresses
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def memory(launcher: psutil.Process, on_gpu: bool) -> dict[str, float]:
+    """In MiB, of the launcher with its gateway, the server and the stubs."""
+    processes = [launcher, *launcher.children(recursive=True)]
+    used = {"host": sum(process.memory_info().rss for process in processes) / 2**20}
+    if on_gpu:
+        query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader"]
+        rows = re.findall(r"(\d+), (\d+)", subprocess.check_output(query, text=True))
+        pids = {str(process.pid) for process in processes}
+        used["GPU"] = sum(int(size) for pid, size in rows if pid in pids)
+    return used
+
+
+async def soak(launcher: psutil.Process, addresses: dict[str, str], args: Any) -> list[str]:
+    on_gpu = args.device == "cuda"
+    traffic, samples = Traffic(addresses, not on_gpu, args.transport_cancels), []
+    await traffic.learn()
+    for _ in range(4):
+        await traffic.send(args.requests // 4)
+        samples.append(memory(launcher, on_gpu))
+    await traffic.close()
+
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    restarts = json.load(opener.open(f"http://{addresses['health']}/live"))["restarts"]
+    for ending, count in sorted(traffic.endings.items()):
+        print(f"{count:7,}  {ending}")
+    print(f"{traffic.endings.total():7,}  requests; restarts: {restarts}")
+    faults = [ending for ending in traffic.endings if "BROKEN" in ending]
+    for place in samples[0]:
+        print(f"{place} MiB after each quarter:", *(f"{each[place]:.0f}" for each in samples))
+        if samples[-1][place] - samples[0][place] > FLAT_MEBIBYTES and not args.transport_cancels:
+            faults.append(f"{place} memory grew")
+    if not (args.transport_cancels and restarts):
+        faults += [ending for ending in traffic.endings if "FAILED" in ending]
+    return faults + (["the server restarted"] if restarts and not args.transport_cancels else [])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to serve.")
+    parser.add_argument("--requests", type=int, default=20000)
+    parser.add_argument("--transport-cancels", action="store_true", help="restarts are allowed")
+    parser.add_argument("--shape", choices=SHAPES, default="tiny", help="of the random weights")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    args, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["GENLOOP_CACHE"] = scratch
+        write_checkpoint(args.shape, model := Path(scratch, "checkpoint"))
+        with serving(model, [f"--device={args.device}", *flags]) as (launcher, addresses):
+            faults = asyncio.run(soak(launcher, addresses, args))
+    sys.exit("\n".join(faults) or None)
+
+
+if __name__ == "__main__":
+    main()
