@@ -85,6 +85,8 @@ class GenerationModel:
         if self._siblings:
             self._siblings.close()
         self._service.close()
+        if self._metrics:
+            self._metrics.close()
 
     def _dispatch(self, call: Call, stream: ResponseStream) -> None:
         if isinstance(call.action, list):

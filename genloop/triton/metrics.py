@@ -47,6 +47,12 @@ class Metrics:
         for outcome, count in Counter(_drained(self._stats.outcomes)).items():
             self._outcomes.get(outcome, self._outcomes["generation_failed"]).increment(count)
 
+    def close(self) -> None:
+        """Deleting a metric is a call to the server, which crashes the stub after `finalize`."""
+        for metrics in (self._counters, self._gauges, self._histograms, self._outcomes):
+            metrics.clear()
+        self._families.clear()
+
     def _family(self, kind: Any, name: str, description: str) -> Any:
         self._families.append(pb_utils.MetricFamily(name, description, kind))
         return self._families[-1]
