@@ -47,9 +47,8 @@ class CudaDevice:
         self.stream.use()
 
     def compile(self, source: str, name: str) -> Any:
-        # Without fused multiply-adds, float32 results are NumPy's to the last bit. CUDA 12 takes
-        # a generic lambda for host code unless told otherwise.
-        options = ("--std=c++17", "--fmad=false", "--device-as-default-execution-space")
+        # Without fused multiply-adds, float32 results are NumPy's to the last bit.
+        options = ("--std=c++17", "--fmad=false")
         kernel = cupy.RawKernel(source, name, options=options)
         kernel.compile()
         return kernel

@@ -47,8 +47,8 @@ class Engine:
         return self._sender.is_idle
 
     @property
-    def has_just_drawn(self) -> bool:
-        return time.perf_counter() - self._loop.last_drawn < _RECENT_SECONDS
+    def has_just_stepped(self) -> bool:
+        return time.perf_counter() - self._loop.last_progress < _RECENT_SECONDS
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         """Accept all and end `sink` in due course, or raise and leave `sink` untouched.
@@ -63,7 +63,7 @@ class Engine:
             self._admit(ticket, requests, sink)
 
     def probe(self, sink: Sink) -> None:
-        """End `sink` well once a token has been drawn for anyone, however full the queue is."""
+        """End `sink` well once a step has succeeded for anyone, however full the queue is."""
         self.submit([_PROBE], sink)
 
     def cancel(self, key: str) -> None:

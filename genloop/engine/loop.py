@@ -68,7 +68,7 @@ class Loop:
         # How other threads change the scheduler, which they may not touch.
         self._inbox: deque[tuple[Callable[[Generation], None], Generation]] = deque()
         self.inbox_lock = threading.RLock()
-        self.last_drawn = -math.inf
+        self.last_progress = -math.inf
         self._probes: set[Generation] = set()
         self._events = asyncio.new_event_loop()
         self._idle: asyncio.Future[None] | None = None
@@ -124,7 +124,6 @@ class Loop:
                 action(generation)
             self._turn_away_the_stale()
             following = self._launch()
-            self._sender.has_way.set()
             if not self._policy.look_ahead:
                 flight, following = following, None
             if flight:
@@ -170,11 +169,8 @@ class Loop:
         if not flight.chosen.done():
             await self._wait_in_time(flight.chosen)
         if not (chosen := flight.chosen.result()):
-            return
+            return self._note_progress()  # A long prompt can go on for minutes without a token.
         tokens, start = chosen.tokens(), time.perf_counter()
-        if self._runner.step_is_queued:
-            # The GPU has one step left, so the next must be queued without a fight for the GIL.
-            self._sender.has_way.clear()
         # Before the tokens, since the sender takes a token as proof that its details are there.
         for row, details in chosen.details().items():
             if _is_live(flight.drawing[row]):
@@ -187,10 +183,13 @@ class Loop:
                     news.append(generation)
         self._sender.post(news)
         if max(tokens) != NO_TOKEN:
-            self.last_drawn = start
-            if self._probes:
-                self._sender.dismiss([probe for probe in self._probes if not probe.ending])
+            self._note_progress()
         self._breakdown.add("schedule", start)
+
+    def _note_progress(self) -> None:
+        self.last_progress = time.perf_counter()
+        if self._probes:
+            self._sender.dismiss([probe for probe in self._probes if not probe.ending])
 
     async def _wait_in_time(self, step: Future[Chosen | None]) -> None:
         limit, waiting = self._policy.step_timeout, asyncio.wrap_future(step)

@@ -50,7 +50,7 @@ class Runner:
         self._sampler = sampler
         self.thread = thread
         self.inline = inline
-        self.step_is_queued = step_is_queued
+        self._step_is_queued = step_is_queued
         self.stats = stats
         self._era = 0
         self.table = thread.submit(
@@ -80,7 +80,7 @@ class Runner:
                 self._count_host_logits()
             chosen: Chosen = sample(self._device.adopt(logits), self.table.ids)
             self.table.offer(drawn, chosen.on_device)
-            if not self.step_is_queued:
+            if not self._step_is_queued:
                 # The next call needs these ids. Were the loop to wait for them too, it would wake
                 # at the same moment and take the GIL.
                 chosen.wait()

@@ -25,7 +25,6 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.02
 # Asking about a cancellation is a round trip to the server, for every open stream.
 _POLL_SHARE = 0.05
-_LONGEST_YIELD = 0.002
 _MOST_PROBES = 64
 
 
@@ -85,9 +84,6 @@ class Sender:
         self._routine: dict[Generation, None] = {}
         self._tickets: set[Ticket] = set()
         self._stopping = self._is_ending = False
-        self.has_way = threading.Event()
-        """While the loop holds this clear, what is not urgent waits a little."""
-        self.has_way.set()
 
     @property
     def is_idle(self) -> bool:
@@ -176,9 +172,6 @@ class Sender:
         with self._changed:
             if not (self._urgent or self._routine or self._stopping):
                 self._changed.wait(timeout if self._open else None)
-        if not self._urgent:
-            self.has_way.wait(_LONGEST_YIELD)
-        with self._changed:
             generation = next(iter(self._urgent or self._routine), None)
             if generation:
                 self._urgent.pop(generation, None)

@@ -114,7 +114,7 @@ class GenerationModel:
         try:
             with self._service.lock:
                 engine = self._service.engine()
-                if not engine.has_just_drawn:
+                if not engine.has_just_stepped:
                     return engine.probe(sink)
             sink.answer("", FinishReason.STOP)
         except GenloopError as error:

@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--only", choices=CONTENDERS, nargs="+")
     parser.add_argument("--tokens", type=int, help="in, and out; 128 on a GPU and 64 on the CPU")
     parser.add_argument("--json", type=Path, help="write every figure here")
-    parser.add_argument("--plot", type=Path, help="draw the first shape's sweep here")
+    parser.add_argument("--plot", type=Path, help="sweep the first shape finely, and draw it here")
     args = parser.parse_args()
 
     device = choose_device(print)

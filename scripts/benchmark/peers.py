@@ -37,7 +37,7 @@ def transformers_generate(work: Work) -> Iterator[Figures]:
         generate(rows, **options)
     yield {}
     for name, (rows, options) in cases.items():
-        seconds = median_seconds(lambda r=rows, o=options: generate(r, **o), 1.5, least=2)
+        seconds = median_seconds(lambda r=rows, o=options: generate(r, **o), 1.5, least=1)
         yield {name: rows * work.tokens / seconds}
 
 

@@ -73,7 +73,7 @@ class Client(contextlib.ExitStack):
         for streams in levels if self._work.on_gpu else (1, 8):
             requests = 3 if streams == 1 else 2 * streams
             yield {f"streams_{streams}": msgspec.to_builtins(self.level(streams, requests))}
-        for streams in (1, 64) if self._work.on_gpu else ():
+        for streams in (1, 64) if self._work.on_gpu and self._work.plotted else ():
             result = self.level(streams, 2 * streams, token_ids=True)
             yield {f"with_ids_{streams}": msgspec.to_builtins(result)}
 

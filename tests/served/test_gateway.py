@@ -6,7 +6,6 @@ import re
 import subprocess
 from urllib.parse import urlsplit
 
-import openai
 import pytest
 
 from genloop.gateway.app import MAX_BODY_BYTES
@@ -14,6 +13,7 @@ from tests.served.test_command import ANY_PORTS, GENLOOP
 from tests.support.checkpoints import END_ID
 from tests.support.serving import gateway, logged_errors, serve, steps_run, steps_when_idle
 
+openai = pytest.importorskip("openai")
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # Its /v1/completions.
 
 KEY = "secret"

@@ -367,6 +367,18 @@ def test_a_large_prompt_holds_its_place_and_up_no_one_while_it_is_tokenized(rig)
         engine.submit("x" * 10**6).result()
 
 
+def test_a_probe_is_answered_past_a_full_queue_and_a_long_prompt_but_not_without_a_step(rig):
+    engine, probe = rig(streams=1, queue=1), Recorder()
+    with engine.limited_to(0):
+        sinks = [engine.submit([1] * 60) for _ in range(2)]
+        engine.engine.probe(probe)
+        time.sleep(0.1)
+        assert not probe.ended
+        engine.network.allowed.release(2)
+        assert probe.result()
+        assert all(sink.events.empty() for sink in sinks)
+
+
 def test_the_queue_is_bounded(rig):
     engine = rig(streams=2, queue=3)
     with engine.limited_to(0):
