@@ -15,7 +15,7 @@ import tempfile
 import threading
 import urllib.request
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 import genloop
 from genloop.client.protobuf import infer_request
+from genloop.errors import untag
 from genloop.wire import vllm
 
 STREAMS = 8
@@ -54,6 +55,7 @@ class Traffic:
         self._kinds = [self.seeded] * 3 + [self.counted] * 2 + [self.cancelled, self.bad]
         self._kinds += [self.http, self.gateway] + [self.torn] * (3 * transport_cancels)
         self.endings: Counter[str] = Counter()
+        self.overloads = 0
 
     async def learn(self) -> None:
         for seed in SEEDS:
@@ -64,14 +66,11 @@ class Traffic:
             for _ in turns:
                 kind = self._chance.choice(self._kinds)
                 try:
-                    ending = await asyncio.wait_for(kind(), PATIENCE)
+                    ending = await self._until_admitted(kind)
                 except TimeoutError:
                     ending = "BROKEN: hung"
                 except Broken as error:
                     ending = f"BROKEN: {error}"
-                except genloop.OverloadedError:
-                    ending = "overloaded"
-                    await asyncio.sleep(0.1)
                 except (genloop.GenloopError, grpc.RpcError, OSError) as error:
                     ending = f"FAILED: {type(error).__name__}"
                     await asyncio.sleep(1)
@@ -79,6 +78,14 @@ class Traffic:
 
         turns = iter(range(requests))
         await asyncio.gather(*(worker() for _ in range(10 * STREAMS)))
+
+    async def _until_admitted(self, kind: Callable[[], Awaitable[str]]) -> str:
+        while True:
+            try:
+                return await asyncio.wait_for(kind(), PATIENCE)
+            except genloop.OverloadedError:
+                self.overloads += 1
+                await asyncio.sleep(self._chance.random() / 2)
 
     async def close(self) -> None:
         await self._client.close()
@@ -100,7 +107,7 @@ class Traffic:
         if ends != [False] * (len(ends) - 1) + [True]:
             raise Broken(f"it ended {sum(ends)} times")
         if error := messages[-1].error_message:
-            return "overloaded" if "[overloaded]" in error else "FAILED: an error"
+            raise untag(error) or genloop.UnavailableError(error)
         sizes = [output.shape[0] for m in messages for output in m.infer_response.outputs]
         if sum(sizes) != count:
             raise Broken("tokens were lost or repeated")
@@ -160,8 +167,9 @@ class Traffic:
                 await asyncio.sleep(self._chance.random() / 50)
                 return "left at once"
             status = (await reader.readline())[9:12].decode()
-        expected = ("200", "429") if service == "OpenAI" else ("200", "400", "503")
-        return f"left after {status}" if status in expected else f"FAILED: status {status}"
+        if status == {"OpenAI": "429", "HTTP": "400"}[service]:
+            raise genloop.OverloadedError
+        return "left in mid-stream" if status == "200" else f"FAILED: status {status}"
 
 
 def _is_final(message: Any) -> bool:
@@ -214,6 +222,7 @@ async def soak(launcher: psutil.Process, addresses: dict[str, str], args: Any) -
     for ending, count in sorted(traffic.endings.items()):
         print(f"{count:7,}  {ending}")
     print(f"{traffic.endings.total():7,}  requests; restarts: {restarts}")
+    print(f"{traffic.overloads:7,}  times one was refused as overloaded, and sent again")
     faults = [ending for ending in traffic.endings if "BROKEN" in ending]
     for place in samples[0]:
         print(f"{place} MiB after each quarter:", *(f"{each[place]:.0f}" for each in samples))

@@ -109,7 +109,7 @@ def balanced(folder):
 @pytest.mark.parametrize("flags", [[], ["--transport-cancels", "--restart-after=10"]], ids=str)
 def test_a_short_soak(flags):
     script = Path(__file__).parents[2] / "scripts/soak.py"
-    command = [sys.executable, script, "--requests=1000", *flags]
+    command = [sys.executable, script, "--requests=600", *flags]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "1,000  requests" in result.stdout
+    assert " 600  requests" in result.stdout

@@ -7,21 +7,40 @@ import pytest
 
 import genloop
 from genloop.steps.convention import Overrides
-from genloop.wire import options, vllm
+from genloop.wire import metrics, options
+from genloop.wire.dialects import DIALECTS
+from tests.support.serving import gateway, serve
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs/reference.md").read_text()
 
 
-def table(heading):
+def table(heading, page=REFERENCE):
     """The first two columns of the table whose first heading this is."""
-    rows = REFERENCE.split(f"\n| {heading} |")[1].split("\n\n")[0]
+    rows = page.split(f"\n| {heading} |")[1].split("\n\n")[0]
     return dict(re.findall(r"^\| `(\w+)` \| (.*?) \|", rows, re.M))
 
 
-@pytest.mark.parametrize(("heading", "tensors"), [("Input", vllm.INPUTS), ("Output", vllm.OUTPUTS)])
-def test_every_tensor_is_listed_with_its_type(heading, tensors):
-    assert table(heading) == {name: f"{t.dtype} {list(t.dims)}" for name, t in tensors.items()}
+@pytest.mark.parametrize("name", DIALECTS)
+def test_every_tensor_is_listed_with_its_type(name):
+    outputs = table("Output") | table(f"{name} output")
+    inputs = table("Input") | (table("trtllm input") if name == "trtllm" else {})
+    unflagged = (
+        "text_output",
+        "batch_index",
+        "sequence_index",
+        "cum_log_probs",
+        "output_log_probs",
+    )
+    inputs |= {f"return_{output}": "BOOL [1]" for output in outputs if output not in unflagged}
+    for listed, tensors in ((inputs, DIALECTS[name].INPUTS), (outputs, DIALECTS[name].OUTPUTS)):
+        assert listed == {key: str(tensor) for key, tensor in tensors.items()}
+
+
+def test_every_metric_is_listed():
+    listed = table("Metric", (ROOT / "docs/operations.md").read_text())
+    kinds = (metrics.COUNTERS, metrics.GAUGES, metrics.HISTOGRAMS, {"": metrics.REQUESTS})
+    assert set(listed) == {about[0] for kind in kinds for about in kind.values()}
 
 
 def test_every_option_and_public_name_is_listed():
@@ -42,4 +61,12 @@ def test_every_name_of_the_toolkit_and_every_override_is_listed():
 def test_the_python_examples_run(server, page, capsys):
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S):
         exec(example.replace("127.0.0.1:8001", server.url), {})
+    assert capsys.readouterr().out
+
+
+def test_the_openai_example_runs(tiny, capsys, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/clients.md").read_text(), re.S)
+    with serve(tiny(), "cpu", max_context=64) as server, gateway(server) as base:
+        exec(example.replace("http://127.0.0.1:8080/v1", base), {})
     assert capsys.readouterr().out
