@@ -81,7 +81,8 @@ Dtype = Annotated[
     Option(help="auto is fp32 on the CPU. On a GPU it is bf16 for bf16 weights, otherwise fp16."),
 ]
 Quantize = Annotated[
-    QuantizeChoice, Option(help="Smaller weights, faster at small batches. It changes some tokens.")
+    QuantizeChoice,
+    Option(help="Smaller weights, faster for a stream or two. It changes some tokens."),
 ]
 InProcess = Annotated[
     bool, Option("--in-process", help="Run the network in the loop's process, with no BLS call.")

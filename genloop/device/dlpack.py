@@ -18,6 +18,10 @@ class _Header(ctypes.Structure):
         ("device_id", ctypes.c_int32),
         ("ndim", ctypes.c_int32),
         ("type_code", ctypes.c_uint8),
+        ("type_bits", ctypes.c_uint8),
+        ("type_lanes", ctypes.c_uint16),
+        ("shape", ctypes.c_void_p),
+        ("strides", ctypes.c_void_p),
     )
 
 
@@ -51,6 +55,11 @@ def relabel_if_bf16(capsule: object) -> bool:
 
 def relabel_as_bf16(capsule: object) -> None:
     _header(capsule).type_code = _BFLOAT
+
+
+def label_as_dense(capsule: object) -> None:
+    """NumPy 2 gives an empty array strides of 0, which Triton takes for a strided one's."""
+    _header(capsule).strides = None
 
 
 def disown(capsule: object) -> None:

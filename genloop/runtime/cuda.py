@@ -1,7 +1,6 @@
 """The step graph on a GPU: a paged cache, and CUDA graphs for steps that only decode."""
 
 import bisect
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,9 +46,6 @@ class CudaRuntime:
         self._device = device
         if model.precision == "bf16" and device.compute_capability < 80:
             raise SetupError("This GPU has no bf16. Export with --dtype fp16.")
-        if model.quantization:
-            # These kernels take 10 to 20 s to tune, and at 8 rows are up to twice as fast.
-            os.environ.setdefault("ORT_FPA_INTB_GEMM", "1")
         self._session = open_session(
             exported_graph(folder),
             device.index,

@@ -80,6 +80,7 @@ def to_tensor(name: str, array: object, dtype: str | None = None) -> Any:
         # Triton marks a capsule as used under a name that NumPy does not know, and NumPy's
         # destructor then kills the stub.
         dlpack.disown(capsule)
+        dlpack.label_as_dense(capsule)
     if is_bf16:
         dlpack.relabel_as_bf16(capsule)
     return pb_utils.Tensor.from_dlpack(name, capsule)
