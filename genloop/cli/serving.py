@@ -3,7 +3,6 @@
 import contextlib
 import os
 import socket
-from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
@@ -119,22 +118,24 @@ def serve(
         names, url = deployment.models, endpoints.address("grpc")
         if "openai" in listeners:
             stack.enter_context(run_gateway(listeners["openai"], url, names, api_key, drain=5))
-        notice = _notice(names or [model], endpoints, listeners)
+        notice = _notice(model, names, endpoints, listeners)
         supervisor.run(deployment, endpoints, on_ready=lambda: console.print(notice))
 
 
-def _notice(names: list[str], endpoints: Endpoints, listeners: dict[str, socket.socket]) -> str:
+def _notice(
+    model: str, names: list[str], endpoints: Endpoints, listeners: dict[str, socket.socket]
+) -> str:
     at = {name: f"{endpoints.host_of(name)}:{port}" for name, port in endpoints.ports.items()}
     at |= {name: "{}:{}".format(*each.getsockname()) for name, each in listeners.items()}
     lines = {
         "grpc": "gRPC     {}",
-        "http": f"HTTP     http://{{}}/v2/models/{Path(names[0]).name}/generate_stream",
+        "http": "HTTP     http://{}" + (f"/v2/models/{names[0]}/generate_stream" if names else ""),
         "metrics": "metrics  http://{}/metrics",
         "health": "health   http://{}/ready",
         "openai": "OpenAI   http://{}/v1",
     }
     shown = [line.replace("{}", at[name], 1) for name, line in lines.items() if name in at]
-    return "\n  ".join([f"Serving {', '.join(names)}", *shown])
+    return "\n  ".join([f"Serving {', '.join(names) or model}", *shown])
 
 
 def gateway(

@@ -6,7 +6,9 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
+import grpc
 import pytest
+from tritonclient.grpc.service_pb2_grpc import GRPCInferenceServiceStub
 
 from genloop import (
     Client,
@@ -15,7 +17,9 @@ from genloop import (
     OverloadedError,
     UnavailableError,
 )
+from genloop.client.protobuf import infer_request
 from genloop.server import configs
+from genloop.wire import vllm
 from genloop.wire.config import parameters_of, read_config
 from genloop.wire.inputs import MOST_BYTES
 from tests.support.oracle import Oracle
@@ -46,7 +50,8 @@ class TritonPythonModel(StepModel):
 def test_a_step_that_hangs_fails_its_requests_in_time_and_the_engine_carries_on(
     tiny, tmp_path, device
 ):
-    step = export(tiny(), tmp_path / "models", device, step_timeout=3) / "genloop_step"
+    limit = 3 if device == "cpu" else 15  # The first step on a GPU maps the server's pool.
+    step = export(tiny(), tmp_path / "models", device, step_timeout=limit) / "genloop_step"
     edit(step / "1/model.py", "TritonPythonModel = StepModel", HANGING_STEP)
     edit(step / "config.pbtxt", '"16"', '"1"')
     with serve_stock(step.parent) as server, Client(server.url) as client:
@@ -54,7 +59,7 @@ def test_a_step_that_hangs_fails_its_requests_in_time_and_the_engine_carries_on(
         next(stuck := client.stream("a", **ENDLESS))
         (step / "1/hang").touch()
         queued = client.stream("b", seed=1)
-        with pytest.raises(GenerationError, match=r"within 3 s \(step_timeout\)"):
+        with pytest.raises(GenerationError, match=rf"within {limit} s \(step_timeout\)"):
             list(stuck)
         (step / "1/hang").unlink()
         assert [i for chunk in queued for i in chunk.token_ids] == expected.token_ids
@@ -156,6 +161,33 @@ def test_a_gateway_client_that_stops_reading_is_dropped(narrow, monkeypatch):
         head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}"
         reader.sendall(f"{head}\r\n\r\n{body}".encode())
         eventually(lambda: metric(server, "genloop_requests_total", outcome="cancelled") > before)
+
+
+def test_a_grpc_client_that_reads_nothing_holds_no_slot_and_loses_nothing(narrow):
+    server, client = narrow
+    inputs = {"input_ids": [1], "stream": [True], "max_tokens": [300], "ignore_eos": [True]}
+    request = infer_request("genloop", vllm.INPUTS, inputs, ["logits"])
+    before = metric(server, "genloop_requests_total", outcome="length")
+    # So small a window that the server cannot hand the responses over.
+    window = [("grpc.http2.lookahead_bytes", 1024), ("grpc.http2.bdp_probe", 0)]
+    with grpc.insecure_channel(server.url, window) as channel:
+        unread = GRPCInferenceServiceStub(channel).ModelStreamInfer(iter([request]))
+        eventually(lambda: metric(server, "genloop_requests_total", outcome="length") > before)
+        assert client.generate("a", min_tokens=16).num_output_tokens == 16
+        assert sum(message.infer_response.outputs[0].shape[0] for message in unread) == 300
+
+
+def test_more_streams_than_the_cache_holds_all_get_their_tokens(tiny):
+    two_contexts = 2 * 128 * 1024
+    running = serve(tiny(), "cpu", max_context=128, cache_memory=two_contexts)
+    with running as server, Client(server.url) as client:
+        prompts, options = [[i] * 20 for i in range(12)], {"temperature": 0, "max_tokens": 60}
+        streams = [client.stream(prompt, **options) for prompt in prompts]
+        outputs = [[i for chunk in stream for i in chunk.token_ids] for stream in streams]
+    assert "blocks=2," in server.log.read_text()
+    oracle = Oracle(tiny())
+    for prompt, tokens in zip(prompts, outputs, strict=True):
+        oracle.check_greedy("cpu", prompt, tokens, 60)
 
 
 def test_the_metrics_count_what_happened(tiny):

@@ -102,6 +102,7 @@ def test_a_cache_that_fills_changes_no_token(rig):
         sinks = [tight.submit(**case) for case in cases]
     assert [sink.result() for sink in sinks] == alone
     assert tight.network.tokens > roomy.network.tokens  # Some were preempted and computed again.
+    assert (tight.stats.preemptions > 0, roomy.stats.preemptions) == (True, 0)
 
 
 @pytest.mark.parametrize(("size", "blocks"), [(4, 100), (4, 16), (24, 12), (24, 4), (64, 4)])
