@@ -81,20 +81,20 @@ class _Conversation:
         elif line == "/undo":
             self._turns.pop()
         elif line == "/retry":
-            self._answer(self._turns.pop()[0])
+            self._answer(self._turns[:-1], self._turns[-1][0])
         elif re.fullmatch(r"/\w*", line):
             progress(_HELP)
         else:
-            self._answer(line)
+            self._answer(self._turns, line)
 
-    def _answer(self, question: str) -> None:
-        """When the context is full, the oldest turns are left out."""
-        for dropped in range(len(self._turns) + 1):
+    def _answer(self, turns: list[tuple[str, str]], question: str) -> None:
+        """When the context is full, the oldest turns are left out. An error changes nothing."""
+        for dropped in range(len(turns) + 1):
             try:
-                answer = self._stream(self._turns[dropped:], question)
+                answer = self._stream(turns[dropped:], question)
             except GenloopError as error:
                 too_long = isinstance(error, InvalidRequestError) and "max_context" in str(error)
-                if too_long and dropped < len(self._turns):
+                if too_long and dropped < len(turns):
                     continue
                 console.print(str(error), style="red")
                 return
@@ -102,7 +102,7 @@ class _Conversation:
                 progress(
                     f"The context is full, so the oldest {dropped} of the turns are forgotten."
                 )
-            self._turns = [*self._turns[dropped:], (question, answer)]
+            self._turns = [*turns[dropped:], (question, answer)]
             return
 
     def _stream(self, turns: list[tuple[str, str]], question: str) -> str:

@@ -65,7 +65,7 @@ def test_chat_keeps_undoes_and_clears_its_turns(smollm2):
         return {"role": "user", "content": content}
 
     with serve(smollm2, "cpu", max_context=64) as server, Client(server.url) as client:
-        typed = "I am Bo.\nOops\n/undo\nWho\\\nam I?\n/clear\nHi\n" + "Hi again, you.\n" * 4
+        typed = "I am Bo.\nOops\n/retry\n/undo\nWho\\\nam I?\n/clear\nHi\n" + "Hi again, you.\n" * 4
         result = genloop("chat", "--url", server.url, "--system=Hm.", *GREEDY, typed=typed)
 
         def answer(*turns):
