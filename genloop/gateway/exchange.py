@@ -85,11 +85,15 @@ class Exchange(Response):
             starting = self._ask(self._client.stream, self._client.stream_chat)
             streams = [await stack.enter_async_context(stream) for stream in starting]
             chunks = await stack.enter_async_context(contextlib.aclosing(_merged(streams)))
-            # The status waits for the first chunk, so that a refusal has its own.
-            await self._send_events(await anext(chunks), chunks, send)
+            # The status waits for a chunk from every prompt, so that a refusal has its own.
+            early, unheard = [], set(range(len(streams)))
+            while unheard:
+                early.append(await anext(chunks))
+                unheard.discard(early[-1][0])
+            await self._send_events(early, chunks, send)
 
     async def _send_events(
-        self, first: tuple[int, Chunk], rest: AsyncIterator[tuple[int, Chunk]], send: Send
+        self, early: list[tuple[int, Chunk]], rest: AsyncIterator[tuple[int, Chunk]], send: Send
     ) -> None:
         async def emit(data: bytes, more: bool = True) -> None:
             body = b"data: " + data + b"\n\n"
@@ -98,7 +102,8 @@ class Exchange(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:
-            await emit(_encode(self._answer.event(*first)))
+            for prompt, chunk in early:
+                await emit(_encode(self._answer.event(prompt, chunk)))
             async for prompt, chunk in rest:
                 await emit(_encode(self._answer.event(prompt, chunk)))
             for event in self._answer.last_events():

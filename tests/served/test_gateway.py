@@ -129,7 +129,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"prompt": "a", "top_p": 2}, "top_p", "top_p must be from 0 to 1"),
         ({"prompt": "a", "temprature": 2}, "temprature", "did you mean temperature"),
         ({"prompt": "a" * 5000}, "prompt", "prompt has 5000 tokens"),
-        ({"prompt": ["a", [999]]}, "prompt", "prompt holds the token id 999"),
+        ({"prompt": ["a", [1] * 10**5]}, "prompt", "prompt has 100000 tokens"),
         ({"prompt": ["a", "\ud800"]}, None, "must be text"),
         ({}, None, "prompt must be a text"),
         ({"prompt": "a", "suffix": "b"}, "suffix", "not supported"),
@@ -174,7 +174,8 @@ def test_every_error_has_openais_body(base, body, more, status):
     assert list(json.load(response)["error"]) == ["message", "type", "param", "code"]
 
 
-def test_a_full_queue_is_a_429(api, client):
+def test_a_full_queue_is_a_429(server, api, client):
+    steps_when_idle(server)
     with client.stream("a", n=6, max_tokens=4000, ignore_eos=True) as stream:
         next(stream)
         with pytest.raises(openai.RateLimitError):
