@@ -69,7 +69,7 @@ def _line(number: int, text: str, is_json: bool) -> Line:
     try:
         if prompt is None and "messages" in fields:
             prompt = Chat(parse_messages(fields.pop("messages")))
-        elif "messages" in fields or not (isinstance(prompt, str) or _is_ids(prompt)):
+        elif "messages" in fields or not (isinstance(prompt, str) or is_ids(prompt)):
             raise InvalidRequestError("it needs a prompt (text or token ids) or else messages")
         parse_options(fields)
     except InvalidRequestError as error:
@@ -78,5 +78,5 @@ def _line(number: int, text: str, is_json: bool) -> Line:
     return Line(number, prompt, options, identity)
 
 
-def _is_ids(value: object) -> bool:
+def is_ids(value: object) -> bool:
     return isinstance(value, list) and all(type(item) is int for item in value)

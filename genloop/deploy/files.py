@@ -2,7 +2,6 @@
 
 import math
 import re
-import shutil
 import string
 import textwrap
 from dataclasses import asdict, dataclass
@@ -13,6 +12,7 @@ from packaging.requirements import Requirement
 
 from genloop.errors import SetupError
 from genloop.manifest import DeviceKind
+from genloop.server.bundle import copy_genloop
 
 BASE_IMAGE = "nvcr.io/nvidia/tritonserver:26.08-py3"
 _IMAGE = re.compile(r"[A-Za-z0-9][\w./:@-]*", re.ASCII)
@@ -58,9 +58,7 @@ def write_files(folder: Path, cluster: Cluster, device: DeviceKind, gpus: int) -
         (folder / name).write_text(_filled(name, values))
     extras = ("openai", "cuda13" if device == "cuda" else "cpu")
     (folder / "requirements.txt").write_text("".join(f"{r}\n" for r in _requirements(extras)))
-    # This very genloop, which is what wrote the models.
-    ignore = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(__file__).parents[1], folder / "packages/genloop", ignore=ignore)
+    copy_genloop(folder / "packages")
 
 
 def _filled(name: str, values: dict[str, object]) -> str:

@@ -97,8 +97,13 @@ class Engine:
     def _admit_or_fail(self, ticket: Ticket, requests: Sequence[Request], sink: Sink) -> None:
         try:
             self._admit(ticket, requests, sink)
-        except GenloopError as error:
-            sink.fail(error)
         except Exception as error:
-            log.exception("A request could not be started")
-            sink.fail(GenerationError(f"the request could not be started: {error!r}"))
+            sink.fail(as_refusal(error))
+
+
+def as_refusal(error: Exception) -> GenloopError:
+    """What to tell a client whose request could not be started. A surprise is logged too."""
+    if isinstance(error, GenloopError):
+        return error
+    log.error("A request could not be started", exc_info=error)
+    return GenerationError(f"the request could not be started: {error!r}")

@@ -4,6 +4,7 @@ import reprlib
 from dataclasses import dataclass
 from typing import Any
 
+from genloop.client.prompts import is_ids
 from genloop.errors import InvalidRequestError
 from genloop.request import MAX_LOGPROBS, MAX_N, Chat
 from genloop.wire import options
@@ -104,8 +105,7 @@ def _chat(given: dict[str, Any]) -> Chat:
 
 def _prompts(given: object) -> list[Any]:
     def is_one(value: object) -> bool:
-        is_ids = isinstance(value, list) and value and all(type(item) is int for item in value)
-        return isinstance(value, str) or bool(is_ids)
+        return isinstance(value, str) or (is_ids(value) and value != [])
 
     prompts = [given] if is_one(given) else given
     if not (isinstance(prompts, list) and prompts and all(map(is_one, prompts))):

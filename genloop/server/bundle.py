@@ -37,8 +37,7 @@ def bundle_packages(
     needed += [_provider("onnxruntime", device)] if "graph" in jobs else []
     needed += [_provider("cupy", device)] if device == "cuda" else []
     destination = version / _FOLDER
-    ignore = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(__file__).parents[1], destination / "genloop", ignore=ignore)
+    copy_genloop(destination)
     for distribution in _with_dependencies(needed):
         for file in distribution.files or ():
             # Paths that lead out of site-packages are the package's commands.
@@ -48,6 +47,12 @@ def bundle_packages(
     python = sys.version_info[:2]
     prelude = _PRELUDE.format(version=python, name=".".join(map(str, python)), folder=_FOLDER)
     (version / "model.py").write_text(prelude + (version / "model.py").read_text())
+
+
+def copy_genloop(packages: Path) -> None:
+    """This very genloop, which is what wrote the models."""
+    ignore = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(__file__).parents[1], packages / "genloop", ignore=ignore)
 
 
 def _provider(module: str, device: DeviceKind) -> str:

@@ -31,6 +31,7 @@ class Server:
     drain: DrainState
 
     def kill(self) -> None:
+        # The stubs are in its group, and outlive a server that has crashed.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -81,13 +82,13 @@ def run_server(
                 # A Ctrl-C must reach us and not the stubs, so that they stop in order.
                 start_new_session=True,
             )
+        server = Server(endpoints, log, process, drain)
         with janitor(scratch, process.pid):
             try:
-                server = Server(endpoints, log, process, drain)
                 _wait_until_ready(server, start)
                 yield server
             finally:
-                _stop(process)
+                _stop(server)
                 for region in Path("/dev/shm").glob(f"{scratch.name}_*"):
                     region.unlink(missing_ok=True)
 
@@ -114,13 +115,10 @@ def _cause(log: str) -> str:
     return f"Triton did not start: {cause.rstrip(chr(34) + '.')}."
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
+def _stop(server: Server) -> None:
     try:
-        process.terminate()
+        server.process.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(2 * _EXIT_SECONDS)
+            server.process.wait(2 * _EXIT_SECONDS)
     finally:
-        # The stubs are in its group, and outlive a server that has crashed.
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+        server.kill()

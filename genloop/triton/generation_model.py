@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
+from genloop.engine.intake import as_refusal
 from genloop.engine.loop import Policy
-from genloop.errors import GenerationError, GenloopError, SetupError
+from genloop.errors import GenloopError, SetupError
 from genloop.limits import Limits, parse_count, parse_seconds, parse_switch
 from genloop.manifest import GenerationManifest, read_manifest
 from genloop.request import FinishReason, Request
@@ -73,11 +74,9 @@ class GenerationModel:
                 call = self._dialect.decode(stream.inputs, request.parameters(), requested)
                 self._dispatch(call, stream)
             except Exception as error:
-                if not isinstance(error, GenloopError):
-                    log.exception("A request could not be started")
-                    error = GenerationError(f"the request could not be started: {error!r}")
-                self._service.stats.outcomes.append(error.kind)
-                stream.fail(error)
+                refusal = as_refusal(error)
+                self._service.stats.outcomes.append(refusal.kind)
+                stream.fail(refusal)
 
     def finalize(self) -> None:
         self._closing.set()
