@@ -9,7 +9,6 @@ from genloop.cli.console import progress
 from genloop.errors import SetupError
 from genloop.limits import Limits
 from genloop.server import repository
-from genloop.server.configs import Settings
 from genloop.server.endpoints import Endpoints
 from genloop.server.installation import Installation
 from genloop.server.launch import Served, launch
@@ -37,8 +36,9 @@ def reach(
         return
     if not repository.is_repository(served.model):
         # Few streams need little cache and few CUDA graphs.
-        settings = Settings(name=name or DEFAULT_NAME, limits=Limits(max_streams=streams))
-        served = replace(served, settings=replace(settings, in_process=served.settings.in_process))
+        limits = Limits(max_streams=streams)
+        settings = replace(served.settings, name=name or DEFAULT_NAME, limits=limits)
+        served = replace(served, settings=settings)
     installation, endpoints = Installation.find(tritonserver), Endpoints(http=None, metrics=None)
     with launch(served, installation, endpoints, log_file, progress) as (server, names):
         if not names:

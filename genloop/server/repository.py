@@ -10,6 +10,7 @@ from genloop.limits import Capacity, Limits
 from genloop.manifest import (
     GRAPH_FILE,
     MANIFEST_FILE,
+    Callee,
     GenerationManifest,
     StepManifest,
     Target,
@@ -155,8 +156,19 @@ def _write_configs(folder: Path, settings: Settings) -> None:
         _, capacity = _standard_limits(generation, settings)
         parameters = Limits(capacity.max_context, capacity.max_streams).to_parameters()
         parameters["padding"] = "left"
-    names = [GRAPH_FILE] if settings.in_process else settings.step_names
-    for name, gpu in () if settings.in_process else zip(names, settings.gpus, strict=True):
+    if settings.in_process:
+        names = [GRAPH_FILE]
+    else:
+        names = settings.step_names
+        _write_step_configs(folder, settings, model, callee)
+    config = configs.generation_config(settings, names, model.device, parameters, settings.gpus)
+    (generation.parent / CONFIG_FILE).write_text(config)
+
+
+def _write_step_configs(
+    folder: Path, settings: Settings, model: StepManifest, callee: Callee | None
+) -> None:
+    for name, gpu in zip(settings.step_names, settings.gpus, strict=True):
         if not (version := folder / name / VERSION).exists():  # Replicas share the first's files.
             version.parent.mkdir()
             version.symlink_to(Path("..", settings.step_name, VERSION))
@@ -165,5 +177,3 @@ def _write_configs(folder: Path, settings: Settings) -> None:
             if callee
             else configs.step_config(name, settings, model, gpu)
         )
-    config = configs.generation_config(settings, names, model.device, parameters, settings.gpus)
-    (generation.parent / CONFIG_FILE).write_text(config)

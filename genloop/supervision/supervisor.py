@@ -21,7 +21,7 @@ _MOST_VAIN_STARTS = 3
 class Patience:
     """In seconds."""
 
-    restart_after: float = 45
+    restart_after: float
     drain_delay: float = 0
     drain_timeout: float = 25
 

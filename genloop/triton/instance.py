@@ -20,7 +20,6 @@ class Instance:
     parameters: dict[str, str]
     gpu: int | None
     decoupled: bool
-    own_name: str
     replicas: int
     """How many instances the model has, this one included."""
     replica: int
@@ -57,7 +56,6 @@ def loading(args: dict[str, str]) -> Iterator[Instance]:
             parameters={key: value["string_value"] for key, value in config["parameters"].items()},
             gpu=gpu,
             decoupled=pb_utils.using_decoupled_model_transaction_policy(config),
-            own_name=own_name,
             replicas=len(places),
             replica=places.index((own_name, gpu)) if (own_name, gpu) in places else 0,
         )

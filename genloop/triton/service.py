@@ -1,7 +1,6 @@
 """A generation model's engine through its life: started at the first request, started again when
 its step model has changed, and drained when the launcher asks."""
 
-import logging
 import threading
 from dataclasses import replace
 from typing import Any, cast
@@ -22,8 +21,6 @@ from genloop.triton.instance import Instance
 from genloop.triton.link import BlsLink, Link, LocalLink
 from genloop.wire.drain import DrainState
 from genloop.wire.report import Report
-
-log = logging.getLogger(__name__)
 
 
 class Service:
