@@ -41,7 +41,7 @@ class SetupError(GenloopError):
 
 
 class CacheLostError(GenloopError):
-    """A step model was asked to continue a text that it does not hold, as after a reload."""
+    """A step model was called before anyone had claimed its cache, as after a reload."""
 
     kind = "cache_lost"
 

@@ -64,7 +64,7 @@ def serve(
     step_timeout: flags.StepTimeout = DEFAULT_STEP_TIMEOUT,
     restart_after: Annotated[
         float | None,
-        Option(metavar="SECONDS", min=2, help="Without a token. Default: --step-timeout + 15."),
+        Option(metavar="SECONDS", min=2, help="Without progress. Default: --step-timeout + 15."),
     ] = None,
     drain_delay: Annotated[
         float, Option(metavar="SECONDS", min=0, help="Once told to stop, take requests this long.")

@@ -61,7 +61,7 @@ class AsyncClient:
     def __init__(
         self, url: str = exchange.DEFAULT_URL, *, model: str = DEFAULT_NAME, token_ids: bool = True
     ) -> None:
-        """Without `token_ids`, results have none, and a server on a GPU sends them faster."""
+        """Without `token_ids`, results have none, which spares a server on a GPU a device copy."""
         self._model = Model(url, model)
         self._with_ids = token_ids
         self._readers: dict[asyncio.Task[None], Exchange] = {}
