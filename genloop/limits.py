@@ -12,6 +12,7 @@ DEFAULT_MAX_QUEUE = 1024
 DEFAULT_QUEUE_TIMEOUT = 300.0
 DEFAULT_STEP_TIMEOUT = 30.0
 DEFAULT_GPU_STREAMS = 256
+MAX_DRAFT_TOKENS = 15
 
 _A_YEAR = 365 * 24 * 3600
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -58,6 +59,17 @@ class Capacity:
     prefill_tokens: int
     """The most prompt tokens in one step, which bounds how long a prompt delays other streams."""
     vocabulary: int
+    parameters: int = 0
+    """The model's size, from which the price of a draft is reckoned. 0 where it is not known."""
+
+    @property
+    def rows(self) -> int:
+        return step_rows(self.max_streams)
+
+
+def step_rows(streams: int) -> int:
+    """The most logits that a step gives, drafts included."""
+    return max(streams, min(128, streams * (MAX_DRAFT_TOKENS + 1)))
 
 
 def parse_count(name: str, text: str) -> int:

@@ -1,4 +1,4 @@
-"""The step graph on a GPU: a paged cache, and CUDA graphs for steps that only decode."""
+"""The step graph on a GPU: a paged cache, and CUDA graphs for steps of few tokens."""
 
 import bisect
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from genloop.errors import SetupError
 from genloop.limits import Limits
 from genloop.manifest import StepManifest
 from genloop.runtime import sizing
+from genloop.runtime.layout import Layout, by_span, by_token
 from genloop.runtime.session import exported_graph, open_session
 from genloop.wire.step import Spans
 
@@ -24,6 +25,9 @@ _RESERVED_BYTES = 1 << 30
 # Past this context, attention splits a stream's keys across thread blocks. That is chosen at
 # capture, and costs a short context time, so each batch size has a graph for either side.
 _SHORT_CONTEXT = 512
+# In a graph, each token reads its stream's cache for itself. Past this much extra reading, a step
+# is faster without one.
+_MOST_REREAD_BYTES = 2 << 30
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,8 @@ class CudaRuntime:
         self._session = open_session(
             exported_graph(folder),
             device.index,
+            # Kernels in every layer, which would check again what `Spans.decode` has.
+            {"session.paged_attention.skip_input_sanitizer": "1"},
             user_compute_stream=str(device.stream.ptr),
             enable_cuda_graph="1",
             arena_extend_strategy="kSameAsRequested",
@@ -61,9 +67,9 @@ class CudaRuntime:
         self._spare_block = capacity.blocks
         block = (capacity.block_size, model.kv_heads, model.head_size)
         self._cache = device.zeros((len(model.caches), capacity.blocks + 1, *block), np.uint16)
-        self._logits = device.empty((capacity.max_streams, model.vocabulary), np.float16)
+        self._batch_sizes = _batch_sizes(capacity.rows)
+        self._logits = device.empty((capacity.rows, model.vocabulary), np.float16)
         self._eager_binding = self._bind_cache()
-        self._batch_sizes = _batch_sizes(capacity.max_streams)
         self._contexts = sorted({min(_SHORT_CONTEXT, capacity.max_context), capacity.max_context})
         self._graphs: dict[tuple[int, int], _Run] = {}
         self._warm_up()
@@ -74,13 +80,13 @@ class CudaRuntime:
 
     def step(self, input_ids: Array, spans: Spans) -> Array:
         context = int((spans.starts + spans.tokens).max())
-        if len(input_ids) == len(spans.starts) == spans.logits.sum():
+        if self._suits_a_graph(spans):
             batch_size = _round_up(len(input_ids), self._batch_sizes)
             context = _round_up(context, self._contexts)
-            layout = self._decode_layout(spans.starts, spans.blocks, batch_size, context)
+            layout = self._graph_layout(spans, batch_size, context)
             run = self._graphs[batch_size, context]
         else:
-            layout = self._layout(spans)
+            layout = by_span(spans, self._spare_block)
             run = self._prepare(self._eager_binding, layout, context, _NO_GRAPH)
         self._device.copy(run.input_ids, self._device.adopt(input_ids))
         self._run(run, layout)
@@ -90,42 +96,20 @@ class CudaRuntime:
         """Queue the graph on the last step's inputs. This alone is what benchmarks call bare."""
         self._session.run_with_iobinding(self._last.binding, self._last.options)
 
-    def _run(self, run: _Run, layout: dict[str, Ints]) -> None:
+    def _run(self, run: _Run, layout: Layout) -> None:
         self._device.write(run.layout, np.concatenate(list(layout.values()), axis=None))
         self._last = run
         self.replay()
 
-    def _layout(self, spans: Spans) -> dict[str, Ints]:
-        rows = spans.logit_rows
-        return {
-            "span_offsets": spans.offsets,
-            "span_starts": spans.starts,
-            "positions": spans.positions,
-            # A prompt's early chunks want none. One row costs little, and no kernel sees a zero.
-            "logit_rows": rows if rows.size else np.zeros(1, np.int32),
-            "block_table": np.where(spans.blocks < 0, self._spare_block, spans.blocks),
-        }
+    def _suits_a_graph(self, spans: Spans) -> bool:
+        reread = int((spans.tokens - 1) @ spans.starts) * self._model.cache_bytes_per_token
+        return bool(spans.tokens.sum() <= self.capacity.rows) and reread <= _MOST_REREAD_BYTES
 
-    def _decode_layout(
-        self, starts: Ints, blocks: Ints, batch_size: int, context: int
-    ) -> dict[str, Ints]:
-        """What `_layout` gives for one token a span, padded to a graph's fixed shapes."""
-        offsets = np.arange(batch_size + 1, dtype=np.int32)
-        padded_starts = np.zeros(batch_size, np.int32)
-        padded_starts[: len(starts)] = starts
+    def _graph_layout(self, spans: Spans, batch_size: int, context: int) -> Layout:
         width = -(-context // self.capacity.block_size)
-        table = np.full((batch_size, width), self._spare_block, np.int32)
-        blocks = blocks[:, :width]
-        np.copyto(table[: len(blocks), : blocks.shape[1]], blocks, where=blocks >= 0)
-        return {
-            "span_offsets": offsets,
-            "span_starts": padded_starts,
-            "positions": padded_starts,
-            "logit_rows": offsets[:-1],
-            "block_table": table,
-        }
+        return by_token(spans, self._spare_block, batch_size, width)
 
-    def _prepare(self, binding: Any, layout: dict[str, Ints], context: int, graph_id: int) -> _Run:
+    def _prepare(self, binding: Any, layout: Layout, context: int, graph_id: int) -> _Run:
         """Bind buffers for steps of this layout's shapes, in which no span ends past `context`."""
         device = self._device
         input_ids = device.zeros(layout["positions"].shape, np.int32)
@@ -166,12 +150,13 @@ class CudaRuntime:
         """Run the longest prompt chunk and capture every graph, so that no request pays for it."""
         tokens = self.capacity.prefill_tokens
         blocks = np.full((1, -(-tokens // self.capacity.block_size)), self._spare_block, np.int32)
-        start, count, logits = np.array([[0], [tokens], [1]], np.int32)
-        self.step(self._device.zeros((tokens,), np.int32), Spans(start, count, logits, blocks))
+        start, count, one = np.array([[0], [tokens], [1]], np.int32)
+        layout = by_span(Spans(start, count, one, blocks), self._spare_block)
+        self._run(self._prepare(self._eager_binding, layout, tokens, _NO_GRAPH), layout)
         self.copy(np.array([[self._spare_block, 0, 2]], np.int32))  # CuPy compiles its kernels.
         for batch_size in reversed(self._batch_sizes):
             for context in self._contexts:
-                layout = self._decode_layout(start[:0], blocks[:0], batch_size, context)
+                layout = self._graph_layout(Spans(start, one, one, blocks), batch_size, context)
                 run = self._prepare(self._bind_cache(), layout, context, len(self._graphs) + 1)
                 self._run(run, layout)
                 self._graphs[batch_size, context] = run

@@ -1,5 +1,6 @@
 """What both runtimes share: their interface, and opening the graph."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -27,7 +28,12 @@ def exported_graph(folder: Path) -> Path:
     return require_file(folder, GRAPH_FILE)
 
 
-def open_session(graph: Path, gpu: int | None = None, **cuda_options: str) -> Any:
+def open_session(
+    graph: Path,
+    gpu: int | None = None,
+    entries: Mapping[str, str] | None = None,
+    **cuda_options: str,
+) -> Any:
     provider: tuple[str, dict[str, str]] = ("CPUExecutionProvider", {})
     if gpu is not None:
         # With cuDNN, which has the fastest attention for decoding and some standard operators.
@@ -38,6 +44,8 @@ def open_session(graph: Path, gpu: int | None = None, **cuda_options: str) -> An
     session_options = onnxruntime.SessionOptions()
     # Between steps the cores belong to the sampler, the sender and the server.
     session_options.add_session_config_entry("session.force_spinning_stop", "1")
+    for key, value in (entries or {}).items():
+        session_options.add_session_config_entry(key, value)
     # A memory pattern is kept for each set of input shapes, and these seldom repeat.
     session_options.enable_mem_pattern = False
     try:

@@ -64,6 +64,7 @@ def size_cache(model: StepManifest, limits: Limits, profile: Profile, free_memor
         block_size=block_size,
         prefill_tokens=min(profile.prefill_tokens // (2 if is_large else 1), context),
         vocabulary=model.vocabulary,
+        parameters=model.parameters,
     )
 
 

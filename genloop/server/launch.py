@@ -13,7 +13,7 @@ from pathlib import Path
 from genloop.device.driver import gpu_count
 from genloop.device.environment import check_runtime, has_in_place_attention, runtime_version
 from genloop.errors import SetupError
-from genloop.limits import DEFAULT_GPU_STREAMS, Limits
+from genloop.limits import DEFAULT_GPU_STREAMS, Limits, step_rows
 from genloop.manifest import (
     Backend,
     DeviceKind,
@@ -171,7 +171,7 @@ def _pool_bytes(folder: Path, name: str, step_name: str) -> int:
     step = read_manifest(folder / step_name / repository.VERSION, StepManifest)
     limits = Limits.from_parameters(parameters_of(read_config(folder / step_name)))
     # Two steps' fp16 logits: one's are not always freed before the next's are allocated.
-    return 4 * step.vocabulary * (limits.max_streams or DEFAULT_GPU_STREAMS)
+    return 4 * step.vocabulary * step_rows(limits.max_streams or DEFAULT_GPU_STREAMS)
 
 
 def _new_log() -> Path:

@@ -73,6 +73,16 @@ def test_ragged_steps_give_the_logits_of_transformers(tiny, name, precision):
     stepper.check((0, 6, 1, 1))
 
 
+@pytest.mark.parametrize("name", ["llama", "mistral"])
+@pytest.mark.parametrize("start", [1, 250, 507, 700])
+def test_a_few_tokens_in_one_span_see_each_other(tiny, name, precision, start):
+    stepper = Stepper(tiny(name), precision, lengths=[start + 40, 30])
+    for done in range(0, start, 128):
+        stepper.check((0, done, min(128, start - done), 0))
+    stepper.check((0, start, 16, 16), (1, 0, 20, 1))
+    stepper.check((1, 20, 1, 1), (0, start + 16, 3, 3))
+
+
 @pytest.mark.parametrize("quantization", ["int8", "int4"])
 @pytest.mark.parametrize("name", ["gpt2", "llama3-tied-sharded", "llama-biased-linear-rope"])
 def test_quantized_logits_stay_near(tiny, name, precision, quantization):
