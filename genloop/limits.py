@@ -3,7 +3,7 @@
 import contextlib
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Self
 
 from genloop.errors import SetupError
@@ -13,6 +13,10 @@ DEFAULT_QUEUE_TIMEOUT = 300.0
 DEFAULT_STEP_TIMEOUT = 30.0
 DEFAULT_GPU_STREAMS = 256
 MAX_DRAFT_TOKENS = 15
+MAX_DRAFTING_STREAMS = 32
+"""A larger batch is bound by the host, where drafts only add work."""
+NGRAM = "ngram"
+"""As the value of `speculate`, which otherwise names a draft model."""
 
 _A_YEAR = 365 * 24 * 3600
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
@@ -25,6 +29,8 @@ class Limits:
     max_context: int | None = None
     max_streams: int | None = None
     cache_memory: int | None = None
+    cache_percent: int | None = None
+    """The most of the free memory to take without `cache_memory`, where two models share it."""
 
     @classmethod
     def names(cls) -> list[str]:
@@ -44,8 +50,17 @@ class Limits:
                 f"max_context must be from 2 to the model's {most}, not {self.max_context}."
             )
 
+    def for_draft_model(self, context: int) -> "Limits":
+        streams = min(self.max_streams or MAX_DRAFTING_STREAMS, MAX_DRAFTING_STREAMS)
+        return Limits(self.max_context and min(self.max_context, context), streams, None, 15)
+
+    def beside_draft_model(self) -> "Limits":
+        """Triton loads the two at once, so either may find the other's memory still free."""
+        return replace(self, cache_percent=60)
+
     def to_parameters(self) -> dict[str, str]:
-        return {name: str(value or "auto") for name, value in asdict(self).items()}
+        shown = (item for item in asdict(self).items() if item != ("cache_percent", None))
+        return {name: str(value or "auto") for name, value in shown}
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +91,12 @@ def parse_count(name: str, text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise SetupError(f"{name} must be a whole number above 0, not {text!r}")
     return int(text)
+
+
+def parse_draft_tokens(name: str, text: str) -> int | None:
+    if text != "auto" and parse_count(name, text) > MAX_DRAFT_TOKENS:
+        raise SetupError(f"{name} can be at most {MAX_DRAFT_TOKENS}, not {text}")
+    return None if text == "auto" else int(text)
 
 
 def parse_seconds(name: str, text: str) -> float:

@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from genloop.errors import InvalidRequestError
 
@@ -13,6 +13,7 @@ MAX_BIASES = 1024
 MAX_BAD_WORDS = 1024
 MAX_LOGPROBS = 20
 MAX_N = 128
+MAX_STRUCTURE_CHARACTERS = 128 << 10
 UNLIMITED = 2**63 - 1
 LOWEST_LOGPROB = -9999.0
 """Stands for anything lower, since JSON has no infinity."""
@@ -43,6 +44,22 @@ class FinishReason(enum.StrEnum):
     CANCELLED = "cancelled"
 
 
+@dataclass(frozen=True, slots=True)
+class Structure:
+    """The form that an output must have."""
+
+    kind: Literal["json", "regex", "choice", "grammar"]
+    text: str
+    """A JSON Schema, a pattern, a JSON list of strings, or a grammar in Lark or GBNF."""
+
+    def __post_init__(self) -> None:
+        if len(self.text) > MAX_STRUCTURE_CHARACTERS:
+            raise InvalidRequestError(
+                f"structured_outputs.{self.kind} has {len(self.text)} characters; the limit is "
+                f"{MAX_STRUCTURE_CHARACTERS}"
+            )
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
     """How to sample and when to stop, under vLLM's names and with its defaults."""
@@ -66,6 +83,7 @@ class Options:
     logprobs: int | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
     bad_words: tuple[str, ...] = ()
+    structured_outputs: Structure | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -77,6 +95,11 @@ class Options:
         if self.min_tokens > self.max_tokens:
             raise InvalidRequestError(
                 f"min_tokens ({self.min_tokens}) must not exceed max_tokens ({self.max_tokens})"
+            )
+        if self.structured_outputs and (self.ignore_eos or self.min_tokens):
+            raise InvalidRequestError(
+                f"{'ignore_eos' if self.ignore_eos else 'min_tokens'} cannot go with "
+                "structured_outputs, whose grammar says where the text ends"
             )
         for what, size, limit in (
             ("the number of strings in stop", len(self.stop), MAX_STOP_STRINGS),

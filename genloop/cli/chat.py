@@ -38,6 +38,7 @@ def chat(
     dtype: flags.Dtype = DtypeChoice.auto,
     quantize: flags.Quantize = QuantizeChoice.none,
     in_process: flags.InProcess = False,
+    speculate: flags.Speculate = None,
     tokenizer: flags.Tokenizer = None,
     override: flags.Override = None,
     tritonserver: flags.Tritonserver = None,
@@ -48,7 +49,14 @@ def chat(
     options = sampling | {"max_tokens": max_tokens}
     parse_options(options)
     served = flags.served(
-        model, device, dtype, quantize, tokenizer, override, in_process=in_process
+        model,
+        device,
+        dtype,
+        quantize,
+        tokenizer,
+        override,
+        in_process=in_process,
+        speculate=speculate,
     )
     with (
         reach(url, name, served, 1, tritonserver, log_file) as (url, name),

@@ -33,6 +33,8 @@ def deploy(
     dtype: flags.Dtype = DtypeChoice.auto,
     quantize: flags.Quantize = QuantizeChoice.none,
     in_process: flags.InProcess = False,
+    speculate: flags.Speculate = None,
+    draft_tokens: flags.DraftTokens = None,
     max_context: flags.MaxContext = None,
     max_streams: flags.MaxStreams = None,
     cache_memory: flags.CacheMemory = None,
@@ -54,6 +56,8 @@ def deploy(
         max_queue=max_queue,
         gpus=tuple(range(gpus_per_pod)),
         in_process=in_process,
+        speculate=speculate,
+        draft_tokens=draft_tokens,
     )
     settings.check_device(target.device)
     directory = directory.resolve()

@@ -87,6 +87,16 @@ Quantize = Annotated[
 InProcess = Annotated[
     bool, Option("--in-process", help="Run the network in the loop's process, with no BLS call.")
 ]
+Speculate = Annotated[
+    str | None,
+    Option(
+        metavar="ngram|MODEL",
+        help="Draft tokens from the text itself, or with a smaller model. Outputs stay the same.",
+    ),
+]
+DraftTokens = Annotated[
+    int | None, Option(help="Always draft this many, if there are any. Default: as many as pay.")
+]
 PrefixCache = Annotated[bool, Option(help="Reuse what was computed for a prompt's start.")]
 Profile = Annotated[
     bool, Option("--profile", help="Time each phase of a step, for `genloop bench` to show.")

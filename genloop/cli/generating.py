@@ -42,6 +42,9 @@ def generate(
     top_p: flags.TopP = 1.0,
     seed: flags.Seed = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
+    schema: Annotated[
+        Path | None, Option(help="A JSON Schema file, which the output must satisfy.")
+    ] = None,
     url: flags.Url = None,
     name: flags.ChosenName = None,
     model: Annotated[str, Option(help=flags.MODEL_HELP)] = DEFAULT_MODEL,
@@ -49,6 +52,7 @@ def generate(
     dtype: flags.Dtype = DtypeChoice.auto,
     quantize: flags.Quantize = QuantizeChoice.none,
     in_process: flags.InProcess = False,
+    speculate: flags.Speculate = None,
     tokenizer: flags.Tokenizer = None,
     override: flags.Override = None,
     tritonserver: flags.Tritonserver = None,
@@ -62,10 +66,18 @@ def generate(
         "top_p": top_p,
         "seed": seed,
         "stop": stop,
+        "structured_outputs": schema and {"json": read_text(schema)},
     }
     parse_options(options)  # A mistake is reported now, and not after a download.
     served = flags.served(
-        model, device, dtype, quantize, tokenizer, override, in_process=in_process
+        model,
+        device,
+        dtype,
+        quantize,
+        tokenizer,
+        override,
+        in_process=in_process,
+        speculate=speculate,
     )
     if prompt is not None:
         if prompts or output:

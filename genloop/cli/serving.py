@@ -56,6 +56,8 @@ def serve(
     dtype: flags.Dtype = DtypeChoice.auto,
     quantize: flags.Quantize = QuantizeChoice.none,
     in_process: flags.InProcess = False,
+    speculate: flags.Speculate = None,
+    draft_tokens: flags.DraftTokens = None,
     max_context: flags.MaxContext = None,
     max_streams: flags.MaxStreams = None,
     cache_memory: flags.CacheMemory = None,
@@ -88,6 +90,8 @@ def serve(
         step_timeout=step_timeout,
         gpus=flags.placement(gpus, replicas),
         in_process=in_process,
+        speculate=speculate,
+        draft_tokens=draft_tokens,
         prefix_cache=prefix_cache,
         profile=profile,
     )

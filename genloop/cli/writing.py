@@ -37,6 +37,8 @@ def export(
     dtype: flags.Dtype = DtypeChoice.auto,
     quantize: flags.Quantize = QuantizeChoice.none,
     in_process: flags.InProcess = False,
+    speculate: flags.Speculate = None,
+    draft_tokens: flags.DraftTokens = None,
     gpus: flags.Gpus = None,
     max_context: flags.MaxContext = None,
     max_streams: flags.MaxStreams = None,
@@ -54,13 +56,15 @@ def export(
         max_queue=max_queue,
         gpus=flags.placement(gpus, None),
         in_process=in_process,
+        speculate=speculate,
+        draft_tokens=draft_tokens,
         prefix_cache=prefix_cache,
     )
     for_tensorrt = backend is BackendChoice.tensorrt
     kind = device.kind or ("cuda" if for_tensorrt else choose_device(progress))
     target = Target(kind, dtype.precision, backend.value, quantize.quantization)
     settings.check_device(kind)
-    names = [name] if in_process else [name, *settings.step_names]
+    names = [name] if in_process else [name, *settings.step_names, *settings.draft_names]
     repository.check_destination(directory, names, overwrite)
     progress(f"Fetching {model}")
     checkpoint = source.fetch(model)

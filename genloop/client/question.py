@@ -42,13 +42,15 @@ class SamplingOptions(TypedDict, total=False):
     logprobs: int | None
     logit_bias: Mapping[int, float]
     bad_words: str | Sequence[str]
+    structured_outputs: Mapping[str, Any] | None
+    schema: Mapping[str, Any] | type | None
 
 
 class Question:
     def __init__(
         self, prompt: Inputs, options: Mapping[str, object], streaming: bool, with_ids: bool
     ) -> None:
-        parameters = _as_json(options, "an option")
+        parameters = _as_json(_with_schema(options), "an option")
         try:
             shape = parse_options({name: options.get(name) for name in ("n", "logprobs")})
         except InvalidRequestError:
@@ -145,6 +147,22 @@ def chat_input(messages: Messages, variables: Mapping[str, Any] | None) -> Input
     if variables:
         inputs["chat_template_kwargs"] = [_as_json(variables, "chat_template_kwargs")]
     return inputs
+
+
+def _with_schema(options: Mapping[str, object]) -> Mapping[str, object]:
+    """`schema` is the clients' own short form of `structured_outputs`."""
+    rest = dict(options)
+    if (schema := rest.pop("schema", None)) is None:
+        return rest
+    if rest.get("structured_outputs"):
+        raise InvalidRequestError("schema cannot go with structured_outputs")
+    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    if not isinstance(schema, Mapping | str):
+        raise InvalidRequestError(
+            f"schema must be a JSON Schema or a Pydantic model, not {schema!r}"
+        )
+    return rest | {"structured_outputs": {"json": schema}}
 
 
 def _as_json(value: object, what: str) -> str:

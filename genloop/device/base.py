@@ -31,3 +31,6 @@ class Device(Protocol):
 
     def take(self, source: Array, indices: Ints) -> Array:
         """Queue a gather of the INT32 `source` at these flat indices."""
+
+    def put(self, target: Array, indices: Ints, values: Ints) -> None:
+        """Queue a scatter into the INT32 `target` at these flat indices."""

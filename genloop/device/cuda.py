@@ -11,11 +11,17 @@ from genloop.device.arrays import to_host
 from genloop.device.base import Array, Ints
 
 _STAGING_BYTES = 4 << 20
-_TAKE_THREADS = 256
+_THREADS = 256
 _TAKE = """
 extern "C" __global__ void take(const int* source, const int* indices, int count, int* taken) {
   const int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < count) taken[i] = source[indices[i]];
+}
+"""
+_PUT = """
+extern "C" __global__ void put(int* target, const int* indices_and_values, int count) {
+  const int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < count) target[indices_and_values[i]] = indices_and_values[count + i];
 }
 """
 
@@ -33,6 +39,7 @@ class CudaDevice:
         self._staging = self.pinned(_STAGING_BYTES)
         self._staged = 0
         self._take = self.compile(_TAKE, "take")
+        self._put = self.compile(_PUT, "put")
 
     @property
     def free_memory(self) -> int:
@@ -89,8 +96,12 @@ class CudaDevice:
     def take(self, source: Array, indices: Ints) -> Array:
         taken = cupy.empty(indices.size, np.int32)
         arguments = (source, self.adopt(indices), np.int32(indices.size), taken)
-        self._take((-(-indices.size // _TAKE_THREADS),), (_TAKE_THREADS,), arguments)
+        self._take((-(-indices.size // _THREADS),), (_THREADS,), arguments)
         return taken
+
+    def put(self, target: Array, indices: Ints, values: Ints) -> None:
+        arguments = (target, self.adopt(np.concatenate([indices, values])), np.int32(indices.size))
+        self._put((-(-indices.size // _THREADS),), (_THREADS,), arguments)
 
     def synchronize(self) -> None:
         self.stream.synchronize()

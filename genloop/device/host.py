@@ -29,3 +29,6 @@ class HostDevice:
 
     def take(self, source: Array, indices: Ints) -> Array:
         return source.take(indices)
+
+    def put(self, target: Array, indices: Ints, values: Ints) -> None:
+        target.put(indices, values)

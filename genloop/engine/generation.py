@@ -6,6 +6,7 @@ from collections import deque
 
 from genloop.engine.prompt import Prompt
 from genloop.errors import GenloopError
+from genloop.grammar.guide import Guide
 from genloop.request import FinishReason, Request
 from genloop.sampling.base import Details, Recipe
 from genloop.scheduling.plan import Sequence
@@ -30,6 +31,7 @@ class Generation(Sequence):
         self.ending: FinishReason | GenloopError | None = None
         self.is_watched = request.streaming or bool(options.stop)
         """Whether its text is needed before it ends."""
+        self.guide = Guide(prompt.grammar, self.prompt_length) if prompt.grammar else None
         self._end_ids = prompt.end_ids
         seed = secrets.randbits(64) if options.seed is None else (options.seed + variant) % 2**64
         self.recipe = Recipe(

@@ -13,7 +13,9 @@ from genloop.engine.runner import Runner
 from genloop.engine.sender import Sender, Sink, Ticket
 from genloop.engine.transcript import Transcript
 from genloop.errors import GenerationError, GenloopError
+from genloop.grammar.compiler import AT_ONCE, Compiler
 from genloop.request import Options, Request
+from genloop.speculation.speculator import Speculator
 from genloop.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -25,17 +27,26 @@ _RECENT_SECONDS = 1
 class Engine:
     """Runs every stream from threads of its own. Its methods may be called from any thread."""
 
-    def __init__(self, runner: Runner, tokenizer: Tokenizer, policy: Policy) -> None:
-        self._capacity = runner.capacity
+    def __init__(
+        self,
+        runner: Runner,
+        tokenizer: Tokenizer,
+        compiler: Compiler,
+        policy: Policy,
+        speculator: Speculator | None = None,
+    ) -> None:
+        self._runner = runner
         self._tokenizer = tokenizer
+        self._compiler = compiler
         self._sender = Sender(
             runner.table.ids,
             runner.breakdown,
             most_open=runner.capacity.max_streams + policy.max_queue,
             on_end=lambda generation: self._loop.release(generation),
         )
-        self._loop: Loop = Loop(runner, self._sender, policy)
+        self._loop: Loop = Loop(runner, self._sender, policy, speculator)
         self._reader = ThreadPoolExecutor(1, "genloop-reader")
+        self._compiling = ThreadPoolExecutor(AT_ONCE, "genloop-compiler")
         self._threads = ThreadPoolExecutor(2, "genloop-engine")
         self._running = [
             self._threads.submit(self._sender.run),
@@ -56,8 +67,11 @@ class Engine:
         Their sequences are numbered from 0, through each request's `n` in turn.
         """
         ticket = self._sender.reserve(requests)
-        if any(map(is_large, requests)):
-            # Or other clients' requests and cancellations would wait for its tokenizing.
+        structures = filter(None, (request.options.structured_outputs for request in requests))
+        # On other threads, or other clients' requests and cancellations would wait for the work.
+        if not all(map(self._compiler.has, structures)):
+            self._compiling.submit(self._admit_or_fail, ticket, requests, sink)
+        elif any(map(is_large, requests)):
             self._reader.submit(self._admit_or_fail, ticket, requests, sink)
         else:
             self._admit(ticket, requests, sink)
@@ -74,16 +88,19 @@ class Engine:
         self._sender.stop()
         self._loop.stop()
         self._reader.shutdown()
+        self._compiling.shutdown()
         for running in self._running:
             running.result()
         self._threads.shutdown()
+        self._runner.close()
 
     def _admit(self, ticket: Ticket, requests: Sequence[Request], sink: Sink) -> None:
         with contextlib.closing(ticket):
             generations: list[Generation] = []
             for request in requests:
                 self._sender.check_running()
-                prompt, first = prepare(request, self._tokenizer, self._capacity), len(generations)
+                prompt = prepare(request, self._tokenizer, self._runner.capacity, self._compiler)
+                first = len(generations)
                 generations += [
                     Generation(request, prompt, first + variant, variant, ticket.taken_at)
                     for variant in range(request.options.n)

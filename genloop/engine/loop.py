@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from genloop.engine.generation import Generation
-from genloop.engine.runner import Runner
+from genloop.engine.runner import DraftError, Runner
 from genloop.engine.sender import Sender
 from genloop.errors import (
     CacheLostError,
@@ -24,12 +24,14 @@ from genloop.errors import (
 )
 from genloop.limits import DEFAULT_MAX_QUEUE, DEFAULT_QUEUE_TIMEOUT, DEFAULT_STEP_TIMEOUT
 from genloop.request import FinishReason
-from genloop.sampling.base import NO_TOKEN, Chosen, Draw
+from genloop.sampling.base import NO_TOKEN, Chosen
 from genloop.scheduling.plan import NO_SLOT, Span
 from genloop.scheduling.scheduler import Scheduler
+from genloop.speculation.speculator import Speculator
 
 log = logging.getLogger(__name__)
 
+_DRAFT_REST_SECONDS = 60
 _NOT_FINITE = (
     "the logits hold NaN or infinity, or every token is banned; an fp16 model that overflows needs "
     "--dtype bf16"
@@ -51,17 +53,21 @@ class _Flight(NamedTuple):
     """A step that has been launched, and whose tokens have not been read."""
 
     spans: list[Span]
-    drawing: list[Generation]
-    chosen: Future[Chosen | None]
+    has_drafts: bool
+    choices: Future[list[Chosen]]
 
 
 class Loop:
     """`run` takes a thread. The other public methods may be called from any."""
 
-    def __init__(self, runner: Runner, sender: Sender, policy: Policy) -> None:
+    def __init__(
+        self, runner: Runner, sender: Sender, policy: Policy, speculator: Speculator | None
+    ) -> None:
         self._runner = runner
         self._sender = sender
         self._policy = policy
+        self._speculator = speculator
+        self._no_drafts_before = -math.inf
         self._breakdown = runner.breakdown
         self._stats = runner.stats
         self._scheduler = Scheduler(runner.capacity, policy.prefix_cache)
@@ -99,6 +105,8 @@ class Loop:
     def _release(self, generation: Generation) -> None:
         self._scheduler.release(generation)
         self._probes.discard(generation)
+        if self._speculator:
+            self._speculator.drafter.release(generation)
         if (later := len(generation.tokens) - generation.prompt_length - 1) > 0:
             self._stats.token_seconds.append((generation.last_at - generation.first_at) / later)
 
@@ -117,26 +125,30 @@ class Loop:
         await idle
 
     async def _run(self) -> None:
-        flight = None
+        flights: deque[_Flight] = deque()
         while not self._stopping:
             while self._inbox:
                 action, generation = self._inbox.popleft()
                 action(generation)
             self._turn_away_the_stale()
-            following = self._launch()
-            if not self._policy.look_ahead:
-                flight, following = following, None
-            if flight:
+            if launched := self._launch():
+                flights.append(launched)
+            elif not flights:
+                await self._wait_for_work()
+            # After drafts, nobody knows where the next spans start.
+            stays_up = (
+                launched
+                if self._policy.look_ahead and launched and not launched.has_drafts
+                else None
+            )
+            while flights and flights[0] is not stays_up:
+                flight = flights.popleft()
                 try:
                     await self._land(flight)
                 except Exception as error:
-                    self._abandon(following)
+                    self._abandon(flights)
                     self._recover(flight, error)
-                    following = None
-            elif not following:
-                await self._wait_for_work()
-            flight = following
-        self._abandon(flight)
+        self._abandon(flights)
 
     def _turn_away_the_stale(self) -> None:
         stale, limit = [], self._policy.queue_timeout
@@ -158,40 +170,56 @@ class Loop:
         stats.cache_share = 1 - scheduler.blocks.free / self._runner.capacity.blocks
         if not plan.spans:
             return None
-        drawing = [(_generation(s), s.start + s.tokens) for s in plan.spans if s.logits]
-        draws = [Draw(g.slot, position, g.recipe) for g, position in drawing]
+        if self._speculator and start >= self._no_drafts_before:
+            self._speculator.extend(plan, scheduler)
         self._breakdown.steps += 1
         self._breakdown.add("schedule", start)
-        chosen = self._runner.launch(plan, draws)
-        return _Flight(plan.spans, [generation for generation, _ in drawing], chosen)
+        return _Flight(plan.spans, plan.has_drafts, self._runner.launch(plan))
 
     async def _land(self, flight: _Flight) -> None:
-        if not flight.chosen.done():
-            await self._wait_in_time(flight.chosen)
-        if not (chosen := flight.chosen.result()):
+        if not flight.choices.done():
+            await self._wait_in_time(flight.choices)
+        if not (choices := flight.choices.result()):
             return self._note_progress()  # A long prompt can go on for minutes without a token.
-        tokens, start = chosen.tokens(), time.perf_counter()
-        # Before the tokens, since the sender takes a token as proof that its details are there.
-        for row, details in chosen.details().items():
-            if _is_live(flight.drawing[row]):
-                flight.drawing[row].details.append(details)
-        news = []
-        for generation, token in zip(flight.drawing, tokens, strict=True):
-            if _is_live(generation):
-                self._commit(generation, token, start)
-                if generation.is_watched or generation.ending:
-                    news.append(generation)
+        chosen = choices[-1]
+        tokens, details, start = chosen.tokens(), chosen.details(), time.perf_counter()
+        confirmed = chosen.confirmed() if flight.has_drafts else []
+        news, end = [], 0
+        for span in flight.spans:
+            generation, first, end = _generation(span), end, end + span.logits
+            if first == end or not _is_live(generation):
+                continue
+            accepted = self._settle(generation, confirmed[first:end]) if span.logits > 1 else 0
+            for row in range(first, first + accepted + 1):
+                # Before the token, since the sender takes that as proof that they are there.
+                if row in details:
+                    generation.details.append(details[row])
+                self._commit(generation, tokens[row], start)
+                if generation.ending:
+                    break
+            if generation.is_watched or generation.ending:
+                news.append(generation)
         self._sender.post(news)
         if max(tokens) != NO_TOKEN:
             self._note_progress()
         self._breakdown.add("schedule", start)
+
+    def _settle(self, generation: Generation, confirmed: list[bool]) -> int:
+        """How many of its drafts held. The last row follows them all, and confirms nothing."""
+        assert self._speculator
+        drafted, accepted = len(confirmed) - 1, confirmed.index(False)
+        self._scheduler.reject(generation, drafted - accepted)
+        self._speculator.drafter.settle(generation, drafted, accepted)
+        self._stats.drafted_tokens += drafted
+        self._stats.accepted_tokens += accepted
+        return accepted
 
     def _note_progress(self) -> None:
         self.last_progress = time.perf_counter()
         if self._probes:
             self._sender.dismiss([probe for probe in self._probes if not probe.ending])
 
-    async def _wait_in_time(self, step: Future[Chosen | None]) -> None:
+    async def _wait_in_time(self, step: Future[list[Chosen]]) -> None:
         limit, waiting = self._policy.step_timeout, asyncio.wrap_future(step)
         # Not `asyncio.timeout`, which would cancel a step that has prompts yet to write.
         if not (await asyncio.wait([waiting], timeout=limit))[0]:
@@ -201,7 +229,7 @@ class Loop:
 
     def _commit(self, generation: Generation, token: int, now: float) -> None:
         if token == NO_TOKEN:
-            return self._finish(generation, GenerationError(_NOT_FINITE))
+            return self._finish(generation, GenerationError(_why_no_token(generation)))
         self._scheduler.commit(generation, token)
         length, stats, generation.last_at = len(generation.tokens), self._stats, now
         if not generation.request.is_probe:
@@ -213,23 +241,31 @@ class Loop:
         if reason := generation.finish_reason(length):
             self._finish(generation, reason)
 
-    def _abandon(self, flight: _Flight | None) -> None:
+    def _abandon(self, flights: deque[_Flight]) -> None:
         self._runner.void_launched()
-        with contextlib.suppress(Exception):
-            if flight and flight.chosen.done() and (chosen := flight.chosen.result()):
-                chosen.wait()  # A kernel may still be reading its pinned memory.
+        while flights:
+            with contextlib.suppress(Exception):
+                # A kernel may still be reading its pinned memory.
+                flights.popleft().choices.result(timeout=0)[-1].wait()
 
     def _recover(self, failed: _Flight, error: Exception) -> None:
         """Fail the step's requests if need be. The others are computed again, since they may have
         counted on what the step was to leave in the cache."""
         if isinstance(error, CacheLostError):
             log.warning("The step model has lost its cache, so every stream is computed again.")
+        elif isinstance(error, DraftError):
+            log.warning(
+                "The draft model failed, and rests for %d s: %s", _DRAFT_REST_SECONDS, error
+            )
+            self._no_drafts_before = time.perf_counter() + _DRAFT_REST_SECONDS
         else:
             trace = None if isinstance(error, GenloopError) else error
             log.error("A step failed: %s", error, exc_info=trace)
             kind = UnavailableError if isinstance(error, UnavailableError) else GenerationError
             self._fail([*filter(_is_live, map(_generation, failed.spans))], kind(str(error)))
         self._scheduler.start_over()
+        if self._speculator:
+            self._speculator.drafter.start_over()
 
     def _fail(self, generations: list[Generation], error: GenloopError) -> None:
         for generation in generations:
@@ -243,6 +279,12 @@ class Loop:
 
 def _generation(span: Span) -> Generation:
     return cast(Generation, span.sequence)
+
+
+def _why_no_token(generation: Generation) -> str:
+    if generation.guide and generation.guide.error:
+        return f"structured_outputs could not be followed: {generation.guide.error[:300]}"
+    return _NOT_FINITE
 
 
 def _is_live(generation: Generation) -> bool:

@@ -4,6 +4,8 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from genloop.errors import InvalidRequestError
+from genloop.grammar.compiler import Compiler
+from genloop.grammar.guide import Grammar
 from genloop.limits import Capacity
 from genloop.request import Chat, Request
 from genloop.text.tokenizer import Tokenizer
@@ -20,6 +22,7 @@ class Prompt(NamedTuple):
     longest: int
     end_ids: frozenset[int]
     bad_sequences: tuple[tuple[int, ...], ...]
+    grammar: Grammar | None
 
 
 def is_large(request: Request) -> bool:
@@ -29,7 +32,9 @@ def is_large(request: Request) -> bool:
     return sum(len(text) + 16 for text in (*texts, *request.options.bad_words)) > _LARGE
 
 
-def prepare(request: Request, tokenizer: Tokenizer, capacity: Capacity) -> Prompt:
+def prepare(
+    request: Request, tokenizer: Tokenizer, capacity: Capacity, compiler: Compiler
+) -> Prompt:
     options = request.options
     _check_ids("stop_token_ids", options.stop_token_ids, capacity)
     _check_ids("logit_bias", options.logit_bias, capacity)
@@ -44,12 +49,15 @@ def prepare(request: Request, tokenizer: Tokenizer, capacity: Capacity) -> Promp
         )
     own_ends = tokenizer.end_ids if request.end_ids is None else request.end_ids
     ends = options.stop_token_ids + (() if options.ignore_eos else own_ends)
+    if options.structured_outputs:
+        ends += tokenizer.end_ids  # They are all that a finished grammar allows.
     # A tokenizer may have added tokens that the model lacks, and a ban on one would stray.
     end_ids = frozenset(token for token in ends if token < capacity.vocabulary)
     bad = tuple(s for s in tokenizer.spellings(options.bad_words) if max(s) < capacity.vocabulary)
     if (count := sum(map(len, bad))) > _MOST_BAD_TOKENS:
         raise InvalidRequestError(f"bad_words make {count} tokens; the limit is {_MOST_BAD_TOKENS}")
-    return Prompt(ids, longest, end_ids, bad)
+    grammar = compiler(options.structured_outputs) if options.structured_outputs else None
+    return Prompt(ids, longest, end_ids, bad, grammar)
 
 
 def _prompt_ids(

@@ -1,21 +1,24 @@
 """The critical path: call the step model, sample, and at once call it again."""
 
+import functools
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from genloop.device.base import Device
-from genloop.device.tokens import TokenTable
+from genloop.device.base import Array, Device
+from genloop.device.tokens import Run, TokenTable
 from genloop.engine.breakdown import Breakdown
+from genloop.engine.generation import Generation
+from genloop.engine.masking import GuidedRow, Masker
 from genloop.engine.stats import Stats
 from genloop.errors import GenerationError
-from genloop.sampling.base import Chosen, Draw, Sampler
-from genloop.scheduling.plan import Plan
-from genloop.steps.base import StepModel
+from genloop.sampling.base import Chosen, Draw, Masks, Sample, Sampler
+from genloop.scheduling.plan import Draft, Plan
+from genloop.steps.base import Call, StepModel
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +27,20 @@ def runner_thread(device: Device) -> ThreadPoolExecutor:
     """The one thread that queues work on `device`. ONNX Runtime keeps CUDA graphs by thread, so
     a session in this process must be opened there too."""
     return ThreadPoolExecutor(1, "genloop-runner", initializer=device.activate)
+
+
+class DraftError(Exception):
+    """The draft model has failed, and the step model has not been called."""
+
+
+class _Stage(NamedTuple):
+    """One call of the draft model or the step model, and the choice from its logits."""
+
+    call: Call
+    sample: Sample | None
+    drawn: list[Run]
+    guided: list[GuidedRow]
+    drafts: list[Draft]
 
 
 class Runner:
@@ -38,6 +55,7 @@ class Runner:
         breakdown: Breakdown,
         stats: Stats,
         *,
+        draft: StepModel | None = None,
         inline: bool = False,
         step_is_queued: bool = False,
     ) -> None:
@@ -46,6 +64,7 @@ class Runner:
         self.capacity = capacity = step.capacity
         self.breakdown = breakdown
         self._step = step
+        self._draft = draft
         self._device = device
         self._sampler = sampler
         self.thread = thread
@@ -53,39 +72,34 @@ class Runner:
         self._step_is_queued = step_is_queued
         self.stats = stats
         self._era = 0
+        self._masker = Masker(capacity.vocabulary)
+        self._masking = ThreadPoolExecutor(1, "genloop-masks")
         self.table = thread.submit(
             TokenTable, device, capacity.max_streams, capacity.max_context
         ).result()
 
-    def launch(self, plan: Plan, draws: Sequence[Draw]) -> Future[Chosen | None]:
+    def launch(self, plan: Plan) -> Future[list[Chosen]]:
+        """The last of the choices, if there are any, is the step model's. All must be kept until
+        that one is complete, since the kernels use their memory."""
         start, era = time.perf_counter(), self._era
         prompts = [(sequence.slot, np.array(sequence.tokens, np.int32)) for sequence in plan.seated]
-        prepared = _finished(lambda: (self._step.prepare(plan), draws and self._sampler(draws)))
-        drawn = [(draw.slot, draw.position, 1) for draw in draws]
-        expected = (len(draws), self.capacity.vocabulary)
+        runs = [(sequence.slot, first, len(tokens)) for sequence, first, tokens in plan.drafts]
+        stages = _finished(lambda: self._stages(plan))
 
-        def run() -> Chosen | None:
-            start = time.perf_counter()
+        def run() -> list[Chosen]:
             # Even if the step is void, since its sequences keep their slots.
             for slot, ids in prompts:
                 self.table.write(slot, ids)
-            call, sample = prepared.result()
-            logits = call(self.table) if era == self._era else None
-            start = self.breakdown.add("call", start)
-            if logits is None or not sample or era != self._era:
-                return None
-            if logits.shape != expected:
-                raise GenerationError(f"the step model's logits are {logits.shape}, not {expected}")
-            if self._device.is_gpu and isinstance(logits, np.ndarray):
-                self._count_host_logits()
-            chosen: Chosen = sample(self._device.adopt(logits), self.table.ids)
-            self.table.offer(drawn, chosen.on_device)
-            if not self._step_is_queued:
-                # The next call needs these ids. Were the loop to wait for them too, it would wake
-                # at the same moment and take the GIL.
-                chosen.wait()
-            self.breakdown.add("sample", start)
-            return chosen
+            if runs and era == self._era:
+                self.table.put(runs, [token for draft in plan.drafts for token in draft.tokens])
+            *drafting, checking = stages.result()
+            try:
+                drafts = [self._run(stage, era) for stage in drafting]
+            except Exception as error:
+                self._device.synchronize()
+                raise DraftError(error) from error
+            chosen = self._run(checking, era)
+            return [*filter(None, drafts), chosen] if chosen else []
 
         self.breakdown.add("schedule", start)
         return _finished(run) if self.inline else self.thread.submit(run)
@@ -95,14 +109,70 @@ class Runner:
         keeps the thread, so that calls never pile up in the server."""
         self._era += 1
 
-    def _count_host_logits(self) -> None:
-        self.stats.host_fallbacks += 1
-        if self.stats.host_fallbacks == 1:
-            log.warning(
-                "The step model returned its logits in host memory, so they are copied to the GPU. "
-                "The tokens are the same, and slower. Most likely it runs on the CPU; `genloop "
-                "doctor --url` says which setting would cure it."
-            )
+    def close(self) -> None:
+        self._masking.shutdown()
+
+    def _stages(self, plan: Plan) -> list[_Stage]:
+        by_slot = {span.sequence.slot: cast(Generation, span.sequence) for span in plan.spans}
+        drafting = [self._stage(each, by_slot, self._draft) for each in plan.draft_steps]
+        return [*drafting, self._stage(plan, by_slot)]
+
+    def _stage(
+        self, plan: Plan, by_slot: Mapping[int, Generation], draft: StepModel | None = None
+    ) -> _Stage:
+        draws: list[Draw] = []
+        guided = []
+        for sequence, start, tokens, logits in plan.spans:
+            generation, last = by_slot[sequence.slot], start + tokens
+            recipe = generation.recipe.for_drafts if draft else generation.recipe
+            for position in range(last - logits + 1, last + 1):
+                if generation.guide:
+                    guided.append(GuidedRow(len(draws), generation.guide, position))
+                draws.append(Draw(sequence.slot, position, recipe, position < last))
+        call, drawn = (draft or self._step).prepare(plan), [(d.slot, d.position, 1) for d in draws]
+        return _Stage(call, self._sampler(draws) if draws else None, drawn, guided, plan.drafts)
+
+    def _run(self, stage: _Stage, era: int) -> Chosen | None:
+        if era != self._era:
+            return None
+        start = time.perf_counter()
+        masks = self._begin_masks(stage.guided, stage.drafts) if stage.guided else None
+        try:
+            logits = stage.call(self.table)
+        finally:
+            start = self.breakdown.add("call", start)
+            allowed = masks() if masks else None
+        if not stage.sample or era != self._era:
+            return None
+        chosen = stage.sample(self._checked(logits, len(stage.drawn)), self.table.ids, allowed)
+        self.table.offer(stage.drawn, chosen.on_device)
+        if stage.guided:
+            self._masker.expect(stage.guided, chosen)
+        if not self._step_is_queued:
+            # The next call needs these ids. Were the loop to wait for them too, it would wake
+            # at the same moment and take the GIL.
+            chosen.wait()
+            self._masker.read()
+        self.breakdown.add("sample", start)
+        return chosen
+
+    def _begin_masks(self, rows: Sequence[GuidedRow], drafts: list[Draft]) -> Callable[[], Masks]:
+        """Called after a call that is only queued, they overlap the step with no other thread."""
+        work = functools.partial(self._masker.masks, rows, drafts)
+        return work if self._step_is_queued else self._masking.submit(work).result
+
+    def _checked(self, logits: Array, rows: int) -> Array:
+        if logits.shape != (expected := (rows, self.capacity.vocabulary)):
+            raise GenerationError(f"the step model's logits are {logits.shape}, not {expected}")
+        if self._device.is_gpu and isinstance(logits, np.ndarray):
+            self.stats.host_fallbacks += 1
+            if self.stats.host_fallbacks == 1:
+                log.warning(
+                    "The step model returned its logits in host memory, so they are copied to the "
+                    "GPU. The tokens are the same, and slower. Most likely it runs on the CPU; "
+                    "`genloop doctor --url` says which setting would cure it."
+                )
+        return self._device.adopt(logits)
 
 
 def _finished(work: Callable[[], Any]) -> Future[Any]:

@@ -19,6 +19,8 @@ class Stats:
     prompt_tokens: int = 0
     output_tokens: int = 0
     reused_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     preemptions: int = 0
     host_fallbacks: int = 0
     running: int = 0

@@ -23,3 +23,11 @@ def write_export(source: Path, generation: Path, step: Path, target: Target) -> 
         manifest = replace(manifest, callee=callee)
     write_manifest(step, graph.manifest)
     write_manifest(generation, manifest)
+
+
+def write_draft_model(source: Path, step: Path, target: Target) -> None:
+    """With its tokenizer, which is only ever compared with that of the model it drafts for."""
+    graph = StepGraph(read_decoder(source), Weights(source), target)
+    save_tokenizer(source, step)
+    graph.save(step)
+    write_manifest(step, graph.manifest)

@@ -7,6 +7,7 @@ from genloop.errors import GenloopError, InvalidRequestError, OverloadedError, U
 
 # The model names its tensors, and a client knows the keys of its own request.
 _TENSORS = re.compile(r"^(text_input|input_ids)\b")
+_STRUCTURE = re.compile(r"\bstructured_outputs(\.json)?")
 _TOO_LONG = re.compile(r"(prompt|messages) has \d+ (tokens|characters|bytes)")
 
 
@@ -28,6 +29,8 @@ def as_api_error(error: GenloopError | ApiError, keys: object = ()) -> ApiError:
     if isinstance(error, ApiError):
         return error
     message = _TENSORS.sub("prompt", str(error))
+    if isinstance(keys, dict) and "structured_outputs" not in keys:
+        message = _STRUCTURE.sub("response_format", message)
     if isinstance(error, InvalidRequestError):
         first = re.split(r"\W", message.lstrip("'"))[0]
         param = first if isinstance(keys, dict) and first in keys else None

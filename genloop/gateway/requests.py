@@ -9,6 +9,7 @@ from genloop.errors import InvalidRequestError
 from genloop.request import MAX_LOGPROBS, MAX_N, Chat
 from genloop.wire import options
 from genloop.wire.messages import parse_messages
+from genloop.wire.structure import from_response_format
 
 # They describe the caller, and ask for no other output.
 _NOTES = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
@@ -19,7 +20,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "parallel_tool_calls": (True, False),
     "functions": ([],),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "store": (False,),
     "audio": (),
@@ -54,6 +54,10 @@ def read_task(body: dict[str, Any], is_chat: bool) -> Task:
     if "max_completion_tokens" in given:
         limit = options.convert("max_completion_tokens", given.pop("max_completion_tokens"), int)
         given["max_tokens"] = limit
+    if structure := from_response_format(given.pop("response_format", {"type": "text"})):
+        if "structured_outputs" in given:
+            raise InvalidRequestError("response_format cannot go with structured_outputs")
+        given["structured_outputs"] = structure
     prompts = [_chat(given)] if is_chat else _prompts(given.pop("prompt", None))
     checked = options.parse_options({"max_tokens": 2**31 if is_chat else 16} | given)
     if echo and (checked.logprobs is not None or not all(isinstance(p, str) for p in prompts)):

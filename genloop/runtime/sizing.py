@@ -42,7 +42,8 @@ def size_cache(model: StepManifest, limits: Limits, profile: Profile, free_memor
             f"cache_memory is {_mebibytes(limits.cache_memory)}, and only "
             f"{_mebibytes(free_memory)} are free beside the weights. Lower it."
         )
-    memory = limits.cache_memory or int(free_memory * profile.memory_share)
+    share = min(profile.memory_share, (limits.cache_percent or 100) / 100)
+    memory = limits.cache_memory or int(free_memory * share)
     room = memory // model.cache_bytes_per_token
     room -= room % (profile.block_size or 1)
     context = limits.max_context or max(2, min(model.context, profile.context, room))

@@ -1,14 +1,21 @@
 """What a sampler is given and what it promises."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from genloop.device.base import Array
 from genloop.request import Options
 
 NO_TOKEN = -1
 """The result for a row that holds NaN or +inf, or no finite score."""
+
+Masks = NDArray[np.uint32]
+"""A row for each draw that has `structured_outputs`, with a bit set for each allowed token."""
 
 
 @dataclass(eq=False)
@@ -29,7 +36,13 @@ class Recipe:
 
     def __post_init__(self) -> None:
         self.has_details = self.keep_logits or self.options.logprobs is not None
+        self.is_masked = self.options.structured_outputs is not None
         self.earliest_end = self.prompt_length + self.options.min_tokens
+
+    @functools.cached_property
+    def for_drafts(self) -> "Recipe":
+        """With the same seed, so that two models that nearly agree draw the same token."""
+        return replace(self, options=replace(self.options, logprobs=None), keep_logits=False)
 
 
 class Draw(NamedTuple):
@@ -39,6 +52,8 @@ class Draw(NamedTuple):
     position: int
     """Where the token goes in the slot's row. The ids before it are what the penalties see."""
     recipe: Recipe
+    is_drafted: bool = False
+    """Whether the table holds a guess at that position, which later rows have built on."""
 
 
 class Scores(NamedTuple):
@@ -65,13 +80,17 @@ class Chosen(Protocol):
 
     def tokens(self) -> list[int]: ...
 
+    def confirmed(self) -> list[bool]:
+        """By row, whether it chose the token that had been drafted."""
+
     def details(self) -> Mapping[int, Details]:
         """By row, for the recipes that ask for any."""
 
 
 class Sample(Protocol):
-    def __call__(self, logits: Array, table: Array) -> Chosen:
-        """Choose a token for each row of `logits`, and write it to `table[slot, position]`."""
+    def __call__(self, logits: Array, table: Array, masks: Masks | None = None) -> Chosen:
+        """Choose a token for each row of `logits`, and write it to `table[slot, position]` as it
+        is in `on_device`."""
 
 
 Sampler = Callable[[Sequence[Draw]], Sample]

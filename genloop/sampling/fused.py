@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from genloop.device.base import Array, Ints
 from genloop.request import LOWEST_LOGPROB, MAX_BIASES, MAX_LOGPROBS
-from genloop.sampling.base import Details, Draw, Recipe, Sample, Scores
+from genloop.sampling.base import Details, Draw, Masks, Recipe, Sample, Scores
 from genloop.sampling.reference import min_p_margin
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ KERNELS = ("sample", "logprobs")
 _THREADS = 1024
 _TILE = 256
 _LARGEST_INT = 2**31 - 1
-_ROW = struct.Struct("4i")
+_ROW = struct.Struct("6i")
 _RECIPE = struct.Struct("Q6i6f")
 _REPORT = np.dtype(
     [
@@ -61,22 +61,25 @@ class FusedSampler:
 
     def __call__(self, draws: Sequence[Draw]) -> Sample:
         packed, marked_rows = _pack(draws)
-        pinned = self._device.pinned(len(packed) + 4 * len(draws))
+        pinned = self._device.pinned(len(packed) + 8 * len(draws))
         pinned[: len(packed)] = np.frombuffer(packed, np.uint8)
-        on_host = pinned[len(packed) :].view(np.int32)
+        on_host = pinned[len(packed) :].view(np.int32).reshape(2, -1)
+        on_host[1] = False
         addresses = _address(pinned), _address(on_host)
         detailed = {row: draw.recipe for row, draw in enumerate(draws) if draw.recipe.has_details}
         reports = self._reports(detailed)
 
-        def sample(logits: Array, table: Array) -> _Chosen:
+        def sample(logits: Array, table: Array, masks: Masks | None = None) -> _Chosen:
             rows, vocabulary = logits.shape
             on_device = self._device.empty((rows,), np.int32)
             marks = self._marks_for(marked_rows, vocabulary)
             sizes = np.int32(vocabulary), np.int32(table.shape[1])
+            allowed = np.intp(0) if masks is None else self._device.adopt(masks)
+            words = np.int32(0 if masks is None else masks.shape[1])
             self._kernels["sample", logits.dtype](
                 (rows,),
                 (_THREADS,),
-                (logits, table, *sizes, marks, *addresses, on_device),
+                (logits, table, *sizes, marks, allowed, words, *addresses, on_device),
                 shared_mem=4 * -(-vocabulary // _TILE),
             )
             if reports is not None:
@@ -107,6 +110,7 @@ class FusedSampler:
 class _Chosen:
     on_device: Array
     on_host: Ints
+    """Two rows: the tokens, and whether each confirms a draft."""
     done: Any
     logits: Array
     """Held so that giving them back to Triton, which takes time, is not the runner's work."""
@@ -120,7 +124,11 @@ class _Chosen:
 
     def tokens(self) -> list[int]:
         self.wait()
-        return list(self.on_host.tolist())
+        return list(self.on_host[0].tolist())
+
+    def confirmed(self) -> list[bool]:
+        self.wait()
+        return list(self.on_host[1].astype(bool).tolist())
 
     def details(self) -> dict[int, Details]:
         self.wait()
@@ -144,15 +152,16 @@ class _Prepared(NamedTuple):
 def _pack(draws: Sequence[Draw]) -> tuple[bytes, int]:
     """The kernel's `draws` argument, and how many rows of marks it will use."""
     rows, all_lists = [], []
-    marked_rows = first_list = 0
-    for slot, position, recipe in draws:
+    marked_rows = masked_rows = first_list = 0
+    for slot, position, recipe, is_drafted in draws:
         fields, lists, marked_before = recipe.prepared = recipe.prepared or _prepare(recipe)
-        if position < marked_before:
-            rows += [_ROW.pack(slot, position, marked_rows, first_list), fields]
+        marks_row = marked_rows if position < marked_before else -1
+        mask_row = masked_rows if recipe.is_masked else -1
+        rows += [_ROW.pack(slot, position, is_drafted, mask_row, marks_row, first_list), fields]
+        masked_rows += recipe.is_masked
+        if marks_row >= 0:
             all_lists.append(lists)
             marked_rows, first_list = marked_rows + 1, first_list + len(lists) // 4
-        else:
-            rows += [_ROW.pack(slot, position, -1, 0), fields]
     return b"".join(rows + all_lists), marked_rows
 
 

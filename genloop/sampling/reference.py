@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from genloop.device.base import Array, Ints
 from genloop.request import LOWEST_LOGPROB, Options
-from genloop.sampling.base import NO_TOKEN, Details, Draw, Sample, Scores
+from genloop.sampling.base import NO_TOKEN, Details, Draw, Masks, Sample, Scores
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
@@ -22,8 +22,11 @@ _LAST_BELOW_ONE = np.float32(1 - 2**-24)
 
 
 class _Chosen:
-    def __init__(self, tokens: list[int], details: dict[int, Details]) -> None:
+    def __init__(
+        self, tokens: list[int], confirmed: list[bool], details: dict[int, Details]
+    ) -> None:
         self._tokens = tokens
+        self._confirmed = confirmed
         self._details = details
         self.on_device = np.array(tokens, np.int32).clip(min=0)
 
@@ -33,6 +36,9 @@ class _Chosen:
     def tokens(self) -> list[int]:
         return self._tokens
 
+    def confirmed(self) -> list[bool]:
+        return self._confirmed
+
     def details(self) -> dict[int, Details]:
         return self._details
 
@@ -41,19 +47,25 @@ def sampler(draws: Sequence[Draw]) -> Sample:
     return functools.partial(_sample, draws)
 
 
-def _sample(draws: Sequence[Draw], logits: Array, table: Array) -> _Chosen:
-    tokens, details = [], {}
+def _sample(
+    draws: Sequence[Draw], logits: Array, table: Array, masks: Masks | None = None
+) -> _Chosen:
+    tokens, confirmed, details = [], [], {}
+    unused_masks = iter(() if masks is None else masks)
     for index, (row, draw) in enumerate(zip(logits, draws, strict=True)):
-        token = _choose(adjusted_scores(row, draw, table[draw.slot, : draw.position]), draw)
+        adjusted = adjusted_scores(row, draw, table[draw.slot, : draw.position])
+        if draw.recipe.is_masked:
+            bits = np.unpackbits(next(unused_masks).view(np.uint8), bitorder="little")
+            adjusted = np.where(bits[: row.size], adjusted, np.float32(-np.inf))
+        token = _choose(adjusted, draw)
         tokens.append(token)
-        if token == NO_TOKEN:
-            continue
-        table[draw.slot, draw.position] = token
-        if draw.recipe.has_details:
+        confirmed.append(draw.is_drafted and token == int(table[draw.slot, draw.position]))
+        table[draw.slot, draw.position] = max(token, 0)
+        if token != NO_TOKEN and draw.recipe.has_details:
             raw, count = row.astype(np.float32), draw.recipe.options.logprobs
             scores = None if count is None else _scores(raw, token, count)
             details[index] = Details(scores, raw if draw.recipe.keep_logits else None)
-    return _Chosen(tokens, details)
+    return _Chosen(tokens, confirmed, details)
 
 
 def adjusted_scores(logits: Array, draw: Draw, history: Ints) -> Floats:

@@ -14,7 +14,8 @@ constexpr u32 IN_PROMPT = 1, BANNED = 2, FIRST_BIAS = 4;
 constexpr u32 GENERATED_ONCE = 2 * MAX_BIASES * FIRST_BIAS;
 
 struct Draw {  // _ROW and _RECIPE in fused.py pack this.
-  int slot, position;
+  int slot, position, is_drafted;
+  int mask_row;    // -1 without a grammar
   int marks_row;   // -1 without biases, penalties or bans
   int first_list;  // see mark_tokens
   u64 seed;
@@ -79,6 +80,7 @@ __device__ float gumbel(u64 key, int token) {
 struct Row {
   const Draw& draw;
   const Logit* logits;
+  const u32* allowed;  // A bit a token.
   const u32* marks;
   const float* biases;
   float* tile_best;
@@ -87,6 +89,7 @@ struct Row {
   __device__ float score(int token) const {
     if (token >= vocabulary) return -infinity();
     float value = widen(logits[token]);
+    if (allowed && !(allowed[token / 32] >> token % 32 & 1)) return -infinity();
     const u32 mark = marks ? marks[token] : 0;
     if (!mark) return value;
     if (mark & BANNED) return -infinity();
@@ -209,11 +212,13 @@ __device__ void mark_tokens(const Draw& draw, const int* history, const int* lis
   __syncthreads();
 }
 
-// `draws` holds one Draw a row, and after them the lists of all rows. It and `chosen_on_host` are
-// pinned host memory.
+// `draws` holds one Draw a row, and after them the lists of all rows. `on_host` takes each row's
+// token, and after them whether each confirms its draft. Both are pinned host memory.
+//
+// A row that refutes its draft changes the history under the rows that follow it, which are void.
 extern "C" __global__ void __launch_bounds__(THREADS)
 sample(const Logit* logits, int* table, int vocabulary, int context, u32* all_marks,
-       const Draw* draws, int* chosen_on_host, int* chosen) {
+       const u32* masks, int mask_words, const Draw* draws, int* on_host, int* chosen) {
   extern __shared__ float tile_best[];
   __shared__ float biases[MAX_BIASES];
   __shared__ Draw shared_draw;  // One read across the bus, and not one a warp.
@@ -229,11 +234,12 @@ sample(const Logit* logits, int* table, int vocabulary, int context, u32* all_ma
 
   const int tiles = (vocabulary + TILE - 1) / TILE;
   const Logit* own = logits + u64(blockIdx.x) * vocabulary;
-  const Row row{draw, own, marks, biases, tile_best, vocabulary, tiles};
+  const u32* allowed = draw.mask_row < 0 ? nullptr : masks + u64(draw.mask_row) * mask_words;
+  const Row row{draw, own, allowed, marks, biases, tile_best, vocabulary, tiles};
   const int token = row.choose();
   if (threadIdx.x == 0) {
-    chosen_on_host[blockIdx.x] = token;
-    chosen[blockIdx.x] = token == NO_TOKEN ? 0 : token;
-    if (token != NO_TOKEN) history[draw.position] = token;
+    on_host[blockIdx.x] = token;
+    if (draw.is_drafted) on_host[gridDim.x + blockIdx.x] = token == history[draw.position];
+    chosen[blockIdx.x] = history[draw.position] = token == NO_TOKEN ? 0 : token;
   }
 }

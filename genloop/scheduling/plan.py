@@ -14,7 +14,7 @@ class Sequence:
     longest: int
     """No token is drawn past this length."""
     pending: int = 0
-    """Tokens that planned steps will draw, and that `tokens` still lacks."""
+    """Tokens that planned steps will draw if every draft holds, and that `tokens` still lacks."""
     computed: int = 0
     """As it will be once the planned steps have run."""
     slot: int = NO_SLOT
@@ -29,7 +29,7 @@ class Span(NamedTuple):
     start: int
     tokens: int
     logits: int
-    """How many of the span's last positions want logits."""
+    """How many of the span's last positions want logits. All but the first of them are drafts."""
 
 
 class Copy(NamedTuple):
@@ -40,11 +40,24 @@ class Copy(NamedTuple):
     tokens: int
 
 
+class Draft(NamedTuple):
+    """Guesses at a sequence's tokens from `start` on."""
+
+    sequence: Sequence
+    start: int
+    tokens: list[int]
+
+
 @dataclass(slots=True)
 class Plan:
     spans: list[Span] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     seated: list[Sequence] = field(default_factory=list)
     """Sequences that have just been given a slot, so the token table lacks their prompts."""
+    drafts: list[Draft] = field(default_factory=list)
+    """Those that the host has made, which the token table lacks too."""
+    draft_steps: list["Plan"] = field(default_factory=list)
+    """For a draft model to run first, and so to write its drafts to the table."""
+    has_drafts: bool = False
     reused_tokens: int = 0
     preemptions: int = 0

@@ -1,6 +1,7 @@
 """Continuous batching, first come first served."""
 
 from collections import deque
+from collections.abc import Mapping
 
 from genloop.limits import Capacity
 from genloop.scheduling.cache import SHORTEST_REUSE, BlockCache
@@ -14,7 +15,8 @@ class Scheduler:
     Prompts share a budget of tokens a step. When the cache fills, the youngest sequence gives up
     its blocks and is computed again later. The oldest always fits, so there is always progress.
 
-    Every plan must be run, in order. The next one can be made before its tokens are known.
+    Every plan must be run, in order. The next one can be made before its tokens are known,
+    unless it has drafts.
     """
 
     def __init__(self, capacity: Capacity, prefix_cache: bool = False) -> None:
@@ -58,6 +60,30 @@ class Scheduler:
         for sequence in prompts:
             self._remember(sequence)
         return plan
+
+    def make_room(self, sequence: Sequence, drafts: int) -> int:
+        """How many of these drafts can follow its planned span. Nobody is preempted for them."""
+        capacity = self._capacity
+        length = len(sequence.tokens) + sequence.pending
+        drafts = min(drafts, sequence.longest - length, capacity.prefill_tokens - 1)
+        while (room := len(sequence.blocks) * capacity.block_size - sequence.computed) < drafts:
+            if not self.blocks.free:
+                return room
+            sequence.blocks.append(self.blocks.take_one())
+        return drafts
+
+    def add_drafts(self, plan: Plan, counts: Mapping[Sequence, int]) -> None:
+        for index, (sequence, start, tokens, logits) in enumerate(plan.spans):
+            if count := counts.get(sequence):
+                plan.spans[index] = Span(sequence, start, tokens + count, logits + count)
+                plan.has_drafts = True
+                sequence.computed += count
+                sequence.pending += count
+
+    def reject(self, sequence: Sequence, drafts: int) -> None:
+        """Take back its last drafts. Do it before committing what the step has drawn."""
+        sequence.computed -= drafts
+        sequence.pending -= drafts
 
     def commit(self, sequence: Sequence, token: int) -> None:
         """Record the token that was drawn from the sequence's oldest unread logits."""

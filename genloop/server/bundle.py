@@ -15,7 +15,7 @@ from genloop.manifest import DeviceKind
 _FOLDER = "packages"
 # The backend has imported the server's NumPy before any model, and only downloads need the hub.
 _LEFT_OUT = {"numpy", "huggingface-hub"}
-_PACKAGES = {"text": ["jinja2", "tokenizers"], "configs": ["tritonclient[grpc]"]}
+_PACKAGES = {"text": ["jinja2", "llguidance", "tokenizers"], "configs": ["tritonclient[grpc]"]}
 _PRELUDE = """\
 import sys
 from pathlib import Path

@@ -13,10 +13,12 @@ from genloop.limits import (
     DEFAULT_MAX_QUEUE,
     DEFAULT_QUEUE_TIMEOUT,
     DEFAULT_STEP_TIMEOUT,
+    NGRAM,
     Limits,
+    parse_draft_tokens,
     parse_seconds,
 )
-from genloop.manifest import Backend, Callee, DeviceKind, StepManifest
+from genloop.manifest import GRAPH_FILE, Backend, Callee, DeviceKind, StepManifest
 from genloop.wire import step as step_wire
 from genloop.wire.dialects import DEFAULT_DIALECT, DEFAULT_NAME, dialect_named
 from genloop.wire.tensor import Signature
@@ -39,6 +41,7 @@ TritonPythonModel = OnnxModel
 """
 STEP_FOLDER = "step"
 """Inside the version folder of a generation model that runs its network itself."""
+DRAFT_FOLDER = "draft"
 DEVICE_INPUTS = "FORCE_CPU_ONLY_INPUT_TENSORS"
 """Unless this parameter is "no", Triton copies a Python model's device inputs to the host."""
 
@@ -62,6 +65,9 @@ class Settings:
     prefix_cache: bool = True
     profile: bool = False
     metrics: bool = True
+    speculate: str | None = None
+    """`NGRAM`, or a draft model's name on the hub or folder."""
+    draft_tokens: int | None = None
 
     def __post_init__(self) -> None:
         if not _NAME.fullmatch(self.name):
@@ -71,6 +77,17 @@ class Settings:
             )
         for name in ("queue_timeout", "step_timeout"):
             parse_seconds(f"--{name.replace('_', '-')}", str(getattr(self, name)))
+        if self.draft_tokens is not None:
+            parse_draft_tokens("--draft-tokens", str(self.draft_tokens))
+            if not self.speculate:
+                raise SetupError("--draft-tokens needs --speculate.")
+
+    def check_speculation(self, own_graph: bool) -> None:
+        if self.speculate and not own_graph:
+            raise SetupError(
+                "--speculate needs genloop's own graph: a checkpoint, --backend python, and ONNX "
+                "Runtime 1.32."
+            )
 
     def check_device(self, device: DeviceKind, gpu_count: int | None = None) -> None:
         if device == "cpu" and any(self.gpus):
@@ -85,12 +102,27 @@ class Settings:
             raise SetupError("Replicas that share a GPU need --cache-memory, or one takes it all.")
 
     @property
-    def step_names(self) -> list[str]:
-        return [self.step_name + (f"_{i}" if i else "") for i in range(len(self.gpus))]
+    def draft_model(self) -> str | None:
+        return None if self.speculate == NGRAM else self.speculate
 
     @property
     def step_name(self) -> str:
         return f"{self.name}_step"
+
+    @property
+    def draft_name(self) -> str:
+        return f"{self.name}_draft"
+
+    @property
+    def step_names(self) -> list[str]:
+        return self._replicas(self.step_name)
+
+    @property
+    def draft_names(self) -> list[str]:
+        return self._replicas(self.draft_name) if self.draft_model else []
+
+    def _replicas(self, name: str) -> list[str]:
+        return [name + (f"_{i}" if i else "") for i in range(len(self.gpus))]
 
 
 def generation_config(
@@ -114,6 +146,7 @@ def generation_config(
         "metrics": str(settings.metrics).lower(),
         "prefix_cache": str(settings.prefix_cache).lower(),
         "profile": str(settings.profile).lower(),
+        **_speculation(settings),
         **parameters,
     }
     dialect = dialect_named(settings.dialect)
@@ -123,8 +156,8 @@ def generation_config(
     return as_text(_placed(config, device, *gpus))
 
 
-def step_config(name: str, settings: Settings, model: StepManifest, gpu: int) -> str:
-    parameters = settings.limits.to_parameters()
+def step_config(name: str, limits: Limits, model: StepManifest, gpu: int) -> str:
+    parameters = limits.to_parameters()
     if model.device == "cuda":
         parameters[DEVICE_INPUTS] = "no"
     outputs = step_wire.outputs(model.device, model.vocabulary)
@@ -162,6 +195,18 @@ def as_text(config: Any) -> str:
     """Text format with one top-level entry a line, which makes the tensors read as a table."""
     text: str = text_format.MessageToString(config, use_short_repeated_primitives=True)
     return re.sub(r"\n +|\n(?=})", " ", text)
+
+
+def _speculation(settings: Settings) -> dict[str, str]:
+    if not settings.speculate:
+        return {}
+    model = (
+        f"{DRAFT_FOLDER}/{GRAPH_FILE}" if settings.in_process else ",".join(settings.draft_names)
+    )
+    return {
+        "speculate": model if settings.draft_model else NGRAM,
+        "draft_tokens": str(settings.draft_tokens or "auto"),
+    }
 
 
 def _python_config(

@@ -131,6 +131,7 @@ def _make_repository(folder: Path, served: Served, device: DeviceKind, progress:
             raise SetupError(
                 "An ONNX file has its own precision. Leave out --dtype and --quantize."
             )
+        settings.check_speculation(own_graph=False)
         if len(settings.gpus) > 1:
             raise SetupError("An ONNX file is served by one replica. Give one GPU.")
         progress(f"Reading {path}")
@@ -146,13 +147,16 @@ def _make_repository(folder: Path, served: Served, device: DeviceKind, progress:
         raise SetupError("--tokenizer and --override are for an ONNX file, not a checkpoint.")
     backend: Backend = "python" if has_in_place_attention() else "onnxruntime"
     target = Target(device, served.precision, backend, served.quantization)
+    settings.check_speculation(own_graph=not target.standard)
     if target.standard:
         progress(
             f"ONNX Runtime {runtime_version()} is older than 1.32, so the standard graph is used. "
             "It copies the whole cache through Triton at every step and has no CUDA graphs: "
             "tokens come more slowly, and ever more so as the context grows."
         )
-    repository.link_repository(cached_export(served.model, target, progress), folder, settings)
+    draft = cached_export(settings.draft_model, target, progress) if settings.draft_model else None
+    export = cached_export(served.model, target, progress)
+    repository.link_repository(export, folder, settings, draft)
 
 
 def _pool_sizes(folder: Path, models: Mapping[str, list[str]]) -> dict[int, int]:

@@ -2,14 +2,15 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from genloop.errors import SetupError
-from genloop.limits import Capacity, Limits
+from genloop.limits import NGRAM, Capacity, Limits
 from genloop.manifest import (
     GRAPH_FILE,
     MANIFEST_FILE,
+    TOKENIZER_FILE,
     Callee,
     GenerationManifest,
     StepManifest,
@@ -19,23 +20,33 @@ from genloop.manifest import (
 from genloop.server import configs
 from genloop.server.bundle import bundle_packages
 from genloop.server.configs import Settings
-from genloop.server.source import needs_export_extra
+from genloop.server.source import fetch, needs_export_extra
 from genloop.steps.convention import Convention, Overrides, capacity_for, detect
+from genloop.text.tokenizer import check_same_tokens
 from genloop.wire.config import CONFIG_FILE, parameters_of, read_config
 
 VERSION = "1"
 
 
 def write_models(checkpoint: Path, folder: Path, settings: Settings, target: Target) -> None:
-    """Write both models straight into `folder`."""
+    """Write the models straight into `folder`."""
     with needs_export_extra():
-        from genloop.export.writer import write_export
+        from genloop.export.tokenizer import save_tokenizer
+        from genloop.export.writer import write_draft_model, write_export
 
     generation, step = _version_folders(folder, settings)
     write_source(generation, configs.GENERATION_SOURCE)
     step.mkdir(parents=True)
     if not (target.standard or settings.in_process):
         write_source(step, configs.STEP_SOURCE)
+    if settings.draft_model:  # First, since it is small and its tokenizer may be refused.
+        draft = _draft_folder(folder, settings)
+        draft.mkdir(parents=True)
+        if not settings.in_process:
+            write_source(draft, configs.STEP_SOURCE)
+        save_tokenizer(checkpoint, generation)
+        write_draft_model(fetch(settings.draft_model), draft, target)
+        check_same_tokens(generation, draft)
     write_export(checkpoint, generation, step, target)
     _write_configs(folder, settings)
 
@@ -74,8 +85,15 @@ def export_repository(
 ) -> None:
     if settings.in_process and target.backend == "tensorrt":
         raise SetupError("--in-process runs ONNX Runtime, so it cannot go with --backend tensorrt.")
+    settings.check_speculation(own_graph=not target.standard)
     if settings.in_process and (stale := folder / settings.step_name).exists():
         raise SetupError(f"{stale} would load the weights a second time. Remove it first.")
+    calls_draft = settings.draft_model and not settings.in_process
+    if (
+        not calls_draft
+        and (stale := folder / settings.draft_name / VERSION / MANIFEST_FILE).exists()
+    ):
+        raise SetupError(f"{stale.parents[1]} would load, and never be called. Remove it first.")
     with staging(folder) as staged:
         write_models(checkpoint, staged, settings, target)
         generation, step = _version_folders(staged, settings)
@@ -86,6 +104,8 @@ def export_repository(
         elif bundle:
             bundle_packages(generation, target.device, "text")
             bundle_packages(step, target.device, "graph")
+            if calls_draft:
+                bundle_packages(_draft_folder(staged, settings), target.device, "graph")
 
 
 def finish_tensorrt(folder: Path, settings: Settings) -> str | None:
@@ -102,17 +122,20 @@ def finish_tensorrt(folder: Path, settings: Settings) -> str | None:
     return None
 
 
-def link_repository(export: Path, folder: Path, settings: Settings) -> None:
-    """Make `folder` a repository of the weights in `export`, under other settings."""
-    targets = _version_folders(export, Settings())
-    for version, target in zip(_version_folders(folder, settings), targets, strict=True):
-        if settings.in_process and version.name == VERSION:
-            version.mkdir(parents=True)
-            for path in target.absolute().iterdir():
-                (version / path.name).symlink_to(path)
-        else:
-            version.parent.mkdir(parents=True, exist_ok=True)
-            version.symlink_to(target.absolute())
+def link_repository(
+    export: Path, folder: Path, settings: Settings, draft_export: Path | None = None
+) -> None:
+    """Make `folder` a repository of the weights in these exports, under other settings."""
+    generation, step = _version_folders(folder, settings)
+    texts, weights = _version_folders(export, Settings())
+    _link_into(generation, texts.iterdir())
+    step.parent.mkdir(exist_ok=True)
+    step.symlink_to(weights.absolute())
+    if draft_export:
+        texts, weights = _version_folders(draft_export, Settings())
+        draft = _draft_folder(folder, settings)
+        _link_into(draft, [*weights.iterdir(), (texts / TOKENIZER_FILE).parent])
+        check_same_tokens(generation, draft)
     _write_configs(folder, settings)
 
 
@@ -122,14 +145,33 @@ def is_repository(model: str) -> bool:
 
 
 def generation_models(folder: Path) -> dict[str, list[str]]:
-    """The name of each generation model in a repository, with those of its step models."""
+    """The name of each generation model in a repository, with those of the models it calls."""
     models = (path.parents[1] for path in sorted(folder.glob(f"*/{VERSION}/{MANIFEST_FILE}")))
     parameters = {model.name: parameters_of(read_config(model)) for model in models}
     return {
-        name: given.get("step_model", "").replace(",", " ").split()
+        name: _callees(given)
         for name, given in parameters.items()
         if given.keys() & {"step_model", "step_file"}
     }
+
+
+def _callees(parameters: Mapping[str, str]) -> list[str]:
+    if "step_model" not in parameters:
+        return []
+    names = f"{parameters['step_model']},{parameters.get('speculate', '')}"
+    return [name for name in names.replace(",", " ").split() if name != NGRAM]
+
+
+def _link_into(folder: Path, paths: Iterable[Path]) -> None:
+    folder.mkdir(parents=True)
+    for path in paths:
+        (folder / path.name).symlink_to(path.absolute())
+
+
+def _draft_folder(folder: Path, settings: Settings) -> Path:
+    if settings.in_process:
+        return folder / settings.name / VERSION / configs.DRAFT_FOLDER
+    return folder / settings.draft_name / VERSION
 
 
 def _version_folders(folder: Path, settings: Settings) -> tuple[Path, Path]:
@@ -160,20 +202,29 @@ def _write_configs(folder: Path, settings: Settings) -> None:
         names = [GRAPH_FILE]
     else:
         names = settings.step_names
-        _write_step_configs(folder, settings, model, callee)
+        limits = settings.limits.beside_draft_model() if settings.draft_model else settings.limits
+        _write_step_configs(folder, names, settings.gpus, limits, callee)
+        if drafts := settings.draft_names:
+            context = read_manifest(_draft_folder(folder, settings), StepManifest).context
+            _write_step_configs(folder, drafts, settings.gpus, limits.for_draft_model(context))
     config = configs.generation_config(settings, names, model.device, parameters, settings.gpus)
     (generation.parent / CONFIG_FILE).write_text(config)
 
 
 def _write_step_configs(
-    folder: Path, settings: Settings, model: StepManifest, callee: Callee | None
+    folder: Path,
+    names: list[str],
+    gpus: Iterable[int],
+    limits: Limits,
+    callee: Callee | None = None,
 ) -> None:
-    for name, gpu in zip(settings.step_names, settings.gpus, strict=True):
+    model = read_manifest(folder / names[0] / VERSION, StepManifest)
+    for name, gpu in zip(names, gpus, strict=True):
         if not (version := folder / name / VERSION).exists():  # Replicas share the first's files.
             version.parent.mkdir()
-            version.symlink_to(Path("..", settings.step_name, VERSION))
+            version.symlink_to(Path("..", names[0], VERSION))
         (version.parent / CONFIG_FILE).write_text(
             configs.native_config(name, callee, model.device, gpu, model.backend)
             if callee
-            else configs.step_config(name, settings, model, gpu)
+            else configs.step_config(name, limits, model, gpu)
         )

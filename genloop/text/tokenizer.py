@@ -38,11 +38,10 @@ class Tokenizer:
     def load(cls, folder: Path) -> Self:
         manifest = read_manifest(folder, GenerationManifest)
         path = require_file(folder, TOKENIZER_FILE)
-        try:
-            backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # tokenizers raises bare Exceptions.
-            raise SetupError(f"{path} cannot be read ({error}). Export it again.") from error
-        return cls(backend, manifest.start_id, manifest.end_ids, ChatTemplate.load(path.parent))
+        return cls(_read(path), manifest.start_id, manifest.end_ids, ChatTemplate.load(path.parent))
+
+    def to_json(self) -> str:
+        return str(self._backend.to_str())
 
     def encode(self, text: str, as_it_is: bool = False) -> list[int]:
         # A rendered chat template brings its own start token, and a second one harms the answer.
@@ -71,3 +70,25 @@ class Tokenizer:
     def _text_of(self, token: int) -> str:
         """Its text in mid-sentence, where SentencePiece does not drop a leading space."""
         return self.decode([*self._anchor, token]).removeprefix(self.decode(self._anchor))
+
+
+def check_same_tokens(folder: Path, draft_folder: Path) -> None:
+    """Added tokens may differ: a draft that gets one wrong is only refuted."""
+    own, drafts = (
+        {i: text for text, i in _read(require_file(each, TOKENIZER_FILE)).get_vocab(False).items()}
+        for each in (folder, draft_folder)
+    )
+    if own != drafts:
+        token = min(i for i in own.keys() | drafts.keys() if own.get(i) != drafts.get(i))
+        raise SetupError(
+            f"The draft model has another tokenizer: its token {token} is {drafts.get(token)!a}, "
+            f"and the model's is {own.get(token)!a}. Use a smaller model of the same family, or "
+            "--speculate ngram."
+        )
+
+
+def _read(path: Path) -> Any:
+    try:
+        return tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # tokenizers raises bare Exceptions.
+        raise SetupError(f"{path} cannot be read ({error}). Export it again.") from error

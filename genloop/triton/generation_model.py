@@ -44,6 +44,7 @@ class GenerationModel:
             callee = read_manifest(instance.folder, GenerationManifest).callee
             in_process = "step_file" in instance.parameters
             names = ["step_file" if in_process else "step_model", *_DEFAULTS]
+            names += ["speculate", "draft_tokens"]
             # The limits belong to whichever model has the cache.
             names += Limits.names() if callee or in_process else []
             instance.check_parameters(names + (Overrides.names() if callee else []))

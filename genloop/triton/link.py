@@ -4,6 +4,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -19,6 +20,7 @@ from genloop.steps.convention import Convention, Overrides, capacity_for, detect
 from genloop.steps.full_sequence import FullSequenceStep
 from genloop.steps.paged import PagedStep
 from genloop.steps.past_kv import PastKvStep
+from genloop.steps.vocabulary import with_vocabulary
 from genloop.triton.bls import Model
 from genloop.triton.instance import Instance
 from genloop.triton.tensors import to_tensor
@@ -30,7 +32,8 @@ log = logging.getLogger(__name__)
 
 
 class Link:
-    """Checks at load all that can be read from files. `connect` does what needs a call."""
+    """To the step model that one of the instance's parameters names. It checks at load all that
+    can be read from files, and `connect` does what needs a call."""
 
     name: str | None = None
     convention: Convention | None = None
@@ -40,13 +43,17 @@ class Link:
     is_stale = False
     """Whether it must be connected again, for an engine that starts afresh."""
     _capacity: Capacity
+    folder: Path
+    """The step model's version folder."""
 
     def __init__(self) -> None:
         self.last_call: list[Traffic] = []
 
-    def connect(self) -> StepModel:
+    def connect(self, vocabulary: int | None = None) -> StepModel:
+        """A draft model is given the `vocabulary` of the model that it drafts for."""
         if not self.convention:
-            return PagedStep(self._infer, self._capacity)
+            own = self._capacity.vocabulary
+            return PagedStep(with_vocabulary(self._infer, own, vocabulary or own), self._capacity)
         kind = PastKvStep if self.convention.caches else FullSequenceStep
         return kind.connect(self._infer, self.convention, self._capacity)
 
@@ -71,15 +78,17 @@ class BlsLink(Link):
         vocabulary: int,
         device: Device,
         profile: Breakdown | None,
+        parameter: str,
     ) -> None:
         super().__init__()
-        names = [name.strip() for name in instance.parameters.get("step_model", "").split(",")]
+        names = [name.strip() for name in instance.parameters.get(parameter, "").split(",")]
         if len(names) != instance.replicas or not all(names):
             raise SetupError(
                 f"{instance.name} must have exactly one instance for each name in its parameter "
-                f"step_model, and it has {instance.replicas} for {','.join(names) or 'none'}."
+                f"{parameter}, and it has {instance.replicas} for {','.join(names) or 'none'}."
             )
         self.name = names[instance.replica]
+        self.folder = instance.folder.parents[1] / self.name / "1"
         self._holder = new_holder(f"{instance.name}/{instance.replica}")
         self._profile = profile
         self._bf16_inputs: list[str] = []
@@ -87,16 +96,16 @@ class BlsLink(Link):
         if callee:
             from genloop.wire.config import as_configured, read_config  # Imports gRPC.
 
-            callee = as_configured(callee, read_config(instance.folder.parents[1] / self.name))
+            callee = as_configured(callee, read_config(self.folder.parent))
             convention = self._detect(self.name, callee, instance, vocabulary)
             self._bf16_inputs = [n for n, t in convention.inputs.items() if t.dtype == "BF16"]
             outputs = convention.outputs
         self._model = _Caller(self._holder, self.name, outputs, host_outputs=not device.is_gpu)
 
-    def connect(self) -> StepModel:
+    def connect(self, vocabulary: int | None = None) -> StepModel:
         if not self.convention:
             self._capacity, self.is_stale = self._claim(), False
-        return super().connect()
+        return super().connect(vocabulary)
 
     def _claim(self) -> Capacity:
         caller = _Caller(self._holder, self.name, ["capacity"])
@@ -150,6 +159,7 @@ class LocalLink(Link):
         vocabulary: int,
         device: Device,
         profile: Breakdown | None,
+        parameter: str,
     ) -> None:
         super().__init__()
         self._device = device
@@ -160,7 +170,8 @@ class LocalLink(Link):
         from genloop.runtime.host import StepHost
         from genloop.runtime.plain import PlainSession
 
-        graph = require_file(instance.folder, instance.parameters["step_file"])
+        graph = require_file(instance.folder, instance.parameters[parameter])
+        self.folder = graph.parent
         self._run: Infer
         if callee:
             outputs = self._detect(graph.name, callee, instance, vocabulary).outputs
@@ -180,6 +191,8 @@ class LocalLink(Link):
             )
         check_in_place_attention()
         limits = Limits.from_parameters(instance.parameters)
+        if parameter == "speculate":
+            limits = limits.for_draft_model(model.context)
         self._run = host = StepHost(graph.parent, model, limits, device)
         self._capacity, self.queues = host.capacity, device.is_gpu and not profile
         log.info("%s on %s in %s: %s", instance.name, kind, model.precision, host.capacity)

@@ -11,12 +11,19 @@ from genloop.engine.intake import Engine
 from genloop.engine.loop import Policy
 from genloop.engine.runner import Runner, runner_thread
 from genloop.engine.stats import Stats
-from genloop.errors import ModelError, UnavailableError
+from genloop.errors import ModelError, SetupError, UnavailableError
+from genloop.grammar.compiler import Compiler
+from genloop.limits import NGRAM, Capacity, parse_draft_tokens
 from genloop.manifest import Callee
 from genloop.sampling import reference
 from genloop.sampling.base import Sampler
 from genloop.sampling.fused import FusedSampler
-from genloop.text.tokenizer import Tokenizer
+from genloop.speculation.length import Costs
+from genloop.speculation.model import ModelDrafter
+from genloop.speculation.ngram import NgramDrafter
+from genloop.speculation.speculator import Speculator
+from genloop.steps.base import StepModel
+from genloop.text.tokenizer import Tokenizer, check_same_tokens
 from genloop.triton.instance import Instance
 from genloop.triton.link import BlsLink, Link, LocalLink
 from genloop.wire.drain import DrainState
@@ -39,10 +46,26 @@ class Service:
         )
         self._thread = runner_thread(device)
         self._in_process = "step_file" in instance.parameters
-        kind = LocalLink if self._in_process else BlsLink
-        self._link: Link = self._thread.submit(
-            lambda: kind(instance, callee, self._tokenizer.size, device, self._profile)
-        ).result()
+        self._compiler = Compiler(self._tokenizer)
+
+        def link(parameter: str) -> Link:
+            kind, size = LocalLink if self._in_process else BlsLink, self._tokenizer.size
+            opening = self._thread.submit(
+                kind, instance, callee, size, device, self._profile, parameter
+            )
+            return opening.result()
+
+        self._speculate = instance.parameters.get("speculate")
+        self._draft_tokens = parse_draft_tokens(
+            "draft_tokens", instance.parameters.get("draft_tokens", "auto")
+        )
+        if self._speculate and callee:
+            raise SetupError("speculate needs a step model with genloop's own graph.")
+        # The draft model first, since the other takes most of the memory that is left.
+        self._draft_link = link("speculate") if self._speculate not in (None, "", NGRAM) else None
+        if self._draft_link:
+            check_same_tokens(instance.folder, self._draft_link.folder)
+        self._link = link("step_file" if self._in_process else "step_model")
         # Other conventions keep no cache between sequences, and read them while they run.
         paged = self._link.convention is None
         self._policy = replace(
@@ -77,6 +100,8 @@ class Service:
             last_call=self._link.last_call,
             steps=self._breakdown.steps,
             reused_tokens=self.stats.reused_tokens,
+            drafted_tokens=self.stats.drafted_tokens,
+            accepted_tokens=self.stats.accepted_tokens,
             seconds=self._profile.seconds if self._profile else None,
         )
 
@@ -93,6 +118,7 @@ class Service:
     def close(self) -> None:
         self._close_engine()
         self._thread.shutdown()
+        self._compiler.close()
 
     def _close_engine(self) -> None:
         engine, self._engine = self._engine, None
@@ -100,14 +126,9 @@ class Service:
             engine.close()
 
     def _start_engine(self) -> Engine:
-        connecting = self._thread.submit(self._link.connect)
-        try:
-            step = connecting.result(self._policy.step_timeout)
-        except ModelError as error:
-            raise UnavailableError(str(error)) from error
-        except TimeoutError:
-            connecting.cancel()
-            raise UnavailableError(f"{self._link.name} does not answer") from None
+        step = self._connect(self._link)
+        link = self._draft_link
+        draft = self._connect(link, step.capacity.vocabulary) if link else None
         runner = Runner(
             step,
             self._device,
@@ -115,7 +136,27 @@ class Service:
             self._thread,
             self._breakdown,
             self.stats,
+            draft=draft,
             inline=self._in_process,
             step_is_queued=self._link.queues,
         )
-        return Engine(runner, self._tokenizer, self._policy)
+        speculator = self._speculator(step.capacity, draft) if self._speculate else None
+        return Engine(runner, self._tokenizer, self._compiler, self._policy, speculator)
+
+    def _connect(self, link: Link, vocabulary: int | None = None) -> StepModel:
+        connecting = self._thread.submit(link.connect, vocabulary)
+        try:
+            return connecting.result(self._policy.step_timeout)
+        except ModelError as error:
+            raise UnavailableError(str(error)) from error
+        except TimeoutError:
+            connecting.cancel()
+            raise UnavailableError(f"{link.name} does not answer") from None
+
+    def _speculator(self, capacity: Capacity, draft: StepModel | None) -> Speculator:
+        drafter = (
+            ModelDrafter(draft.capacity, self._policy.prefix_cache) if draft else NgramDrafter()
+        )
+        sizes = capacity.parameters, draft.capacity.parameters if draft else 0
+        costs = Costs.estimate(*sizes, self._device.is_gpu, self._in_process)
+        return Speculator(drafter, costs, capacity.rows, self._draft_tokens)

@@ -6,6 +6,8 @@ COUNTERS = {
     "prompt_tokens": ("genloop_input_tokens_total", "Prompt tokens, cached ones included"),
     "output_tokens": ("genloop_output_tokens_total", "Tokens drawn"),
     "reused_tokens": ("genloop_prefix_hit_tokens_total", "Tokens taken from the prefix cache"),
+    "drafted_tokens": ("genloop_draft_tokens_total", "Drafts that a step has checked"),
+    "accepted_tokens": ("genloop_draft_accepted_tokens_total", "Drafts that held"),
     "preemptions": ("genloop_preemptions_total", "Sequences that gave up their cache"),
     "host_fallbacks": (
         "genloop_host_fallbacks_total",

@@ -12,6 +12,7 @@ import msgspec
 
 from genloop.errors import InvalidRequestError
 from genloop.request import Options
+from genloop.wire.structure import parse_structure
 
 TYPES: dict[str, Any] = typing.get_type_hints(Options)
 _EXPECTED = {
@@ -26,7 +27,6 @@ _EXPECTED = {
 # vLLM options that genloop lacks, each with the values that ask for nothing.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "prompt_logprobs": (),
-    "structured_outputs": (),
     "guided_decoding": (),
     "allowed_token_ids": (),
     "truncate_prompt_tokens": (),
@@ -40,7 +40,7 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
 
 def parse_options(given: Mapping[str, object]) -> Options:
     """Nothing is silently ignored: an option is honoured, or refused by name. Null is unset."""
-    parsed = {}
+    parsed: dict[str, Any] = {}
     for name, value in given.items():
         if name == "logprobs" and str(value).lower() in (
             "true",
@@ -57,7 +57,8 @@ def parse_options(given: Mapping[str, object]) -> Options:
             near = difflib.get_close_matches(name[:64], TYPES, n=1)
             hint = f"did you mean {near[0]}?" if near else f"the options are {', '.join(TYPES)}"
             raise InvalidRequestError(f"{reprlib.repr(name)} is not an option; {hint}")
-        parsed[name] = convert(name, value, TYPES[name])
+        is_structure = name == "structured_outputs"
+        parsed[name] = parse_structure(value) if is_structure else convert(name, value, TYPES[name])
     options, best_of = Options(**parsed), given.get("best_of")
     if not (best_of is None or _means(best_of, 1) or _means(best_of, options.n)):
         raise InvalidRequestError(f"best_of = {reprlib.repr(best_of)} is not supported; use n")

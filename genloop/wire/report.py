@@ -21,5 +21,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     last_call: list[Traffic]
     steps: int
     reused_tokens: int
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     seconds: dict[str, float] | None
     """With the profile on, the time in each phase since the model loaded."""

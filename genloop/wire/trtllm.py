@@ -13,6 +13,7 @@ from genloop.errors import InvalidRequestError
 from genloop.request import Output, Request
 from genloop.wire import inputs, outputs
 from genloop.wire.outputs import Call
+from genloop.wire.structure import from_guide
 from genloop.wire.tensor import Signature, Tensor
 
 MAX_BATCH = 128
@@ -52,9 +53,8 @@ _UNSUPPORTED: dict[str, tuple[Tensor, tuple[object, ...]]] = {
     "length_penalty": (_FLOAT, (0, 1)),
     "return_context_logits": (inputs.FLAG, (False,)),
     "return_generation_logits": (inputs.FLAG, (False,)),
-    "guided_decoding_guide_type": (inputs.TEXT, ("",)),
-    "guided_decoding_guide": (inputs.TEXT, ("",)),
 }
+_GUIDE = ("guided_decoding_guide_type", "guided_decoding_guide")
 INPUTS: Signature = {
     **inputs.SHARED,
     **dict.fromkeys(_FLAGS, inputs.FLAG),
@@ -62,6 +62,7 @@ INPUTS: Signature = {
     "end_id": _INT,
     "pad_id": _INT,
     **{name: tensor for name, (tensor, _) in _UNSUPPORTED.items()},
+    **dict.fromkeys(_GUIDE, inputs.TEXT),
 }
 
 
@@ -92,6 +93,8 @@ def _request(values: inputs.Inputs, parameters: str) -> Request:
             raise InvalidRequestError(f"{name} = {values[name]!r:.60} is not supported")
     given = inputs.given_options(values, parameters)
     given |= {option: values[name] for name, (option, _) in _OPTIONS.items() if name in values}
+    if any(guide := [values.get(name, "") for name in _GUIDE]):
+        given["structured_outputs"] = from_guide(*guide)
     if "sampling_parameters" not in values:  # Otherwise the client speaks genloop's own options.
         given.setdefault("include_stop_str_in_output", True)
         if not given.get("top_p"):

@@ -114,3 +114,30 @@ def test_genloops_own_clients_and_commands_work_with_it(server, client, tmp_path
     load = ("--concurrency=2", "--tokens-out=3", "--json", tmp_path / "b.json")
     assert genloop("bench", "--url", server.url, *load).returncode == 0
     assert json.loads((tmp_path / "b.json").read_text())[0]["output_tokens"] == 24
+
+
+@pytest.mark.parametrize(
+    ("kind", "guide", "start"),
+    [
+        ("json", "", b"{"),
+        ("json_schema", '{"const": [1]}', b"[1]"),
+        ("regex", "ab{2}", b"abb"),
+        ("ebnf_grammar", 'root ::= "x" "y"', b"xy"),
+    ],
+)
+def test_guided_decoding(server, kind, guide, start):
+    [answer] = infer(server, guided_decoding_guide_type=kind, guided_decoding_guide=guide, end_id=5)
+    assert answer["text_output"][0].startswith(start)
+
+
+@pytest.mark.parametrize(
+    ("kind", "guide", "cause"),
+    [
+        ("", "a", "guided_decoding_guide_type must be one of json, json_schema"),
+        ("regex", "", "regex needs a guided_decoding_guide"),
+        ("json", "{}", "json takes no guided_decoding_guide; json_schema does"),
+    ],
+)
+def test_a_guide_must_fit_its_type(server, kind, guide, cause):
+    [error] = infer(server, guided_decoding_guide_type=kind, guided_decoding_guide=guide)
+    assert cause in error

@@ -3,7 +3,9 @@
 import json
 import shutil
 
+import numpy as np
 import tokenizers
+from safetensors.numpy import load_file, save_file
 
 START_ID, END_ID = 256, 257
 VOCABULARY = 260  # Two more than the tokenizer has, as real checkpoints pad theirs.
@@ -92,6 +94,17 @@ def save_tiny(name, folder, **changes):
         eos_token="</s>",
         chat_template=None if family == "gpt2" else TEMPLATE,
     ).save_pretrained(folder)
+
+
+def imitation(checkpoint, folder, noise=0.01, padding=4):
+    """A copy that often draws the same tokens, and whose vocabulary is padded further."""
+    altered(checkpoint, folder, vocab_size=VOCABULARY + padding)
+    chance, weights = np.random.default_rng(0), load_file(folder / "model.safetensors")
+    for name, values in weights.items():
+        values = np.pad(values, [(0, padding), (0, 0)]) if len(values) == VOCABULARY else values
+        weights[name] = values + chance.normal(0, noise, values.shape).astype(values.dtype)
+    save_file(weights, folder / "model.safetensors")
+    return folder
 
 
 def altered(checkpoint, folder, **config):

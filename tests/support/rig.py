@@ -13,9 +13,14 @@ from genloop.engine.loop import Policy
 from genloop.engine.runner import Runner, runner_thread
 from genloop.engine.stats import Stats
 from genloop.errors import CacheLostError
+from genloop.grammar.compiler import Compiler
 from genloop.limits import Capacity
 from genloop.request import Options, Request
 from genloop.sampling import reference
+from genloop.speculation.length import Costs
+from genloop.speculation.model import ModelDrafter
+from genloop.speculation.ngram import NgramDrafter
+from genloop.speculation.speculator import Speculator
 from genloop.steps.paged import PagedStep
 from genloop.text.tokenizer import Tokenizer
 from genloop.wire.step import Spans
@@ -23,6 +28,7 @@ from tests.support.checkpoints import START_ID, VOCABULARY, byte_tokenizer
 
 END_IDS = (2, 7)
 TOKENIZER = Tokenizer(byte_tokenizer(), START_ID, END_IDS)
+COMPILER = Compiler(TOKENIZER)
 KEY = "k" * 16
 
 
@@ -49,7 +55,8 @@ class Network:
         for start, count, wanted, blocks, ids in zip(*spans, pieces, strict=True):
             block, offset = np.divmod(np.arange(start + count), self._capacity.block_size)
             self._cache[blocks[block[start:]], offset[start:]] = ids
-            rows += [self._logits(self._cache[blocks[block], offset].tolist())] * wanted
+            history = self._cache[blocks[block], offset].tolist()
+            rows += [self._logits(history[: len(history) - i]) for i in reversed(range(wanted))]
         return {"logits": np.array(rows, np.float32).reshape(-1, VOCABULARY)}
 
 
@@ -111,12 +118,15 @@ class Rig:
         tokenizer=TOKENIZER,
         size=4,
         inline=False,
+        speculate=None,
+        draft_tokens=None,
         **modes,
     ):
         capacity, device = Capacity(context, streams, blocks, size, 8, VOCABULARY), HostDevice()
         self.network = Network(capacity, logits)
         self.stats = Stats()
         step = PagedStep(self.network, capacity)
+        self.draft = Network(capacity, speculate) if callable(speculate) else None
         runner = Runner(
             step,
             device,
@@ -124,10 +134,15 @@ class Rig:
             runner_thread(device),
             Breakdown(),
             self.stats,
+            draft=self.draft and PagedStep(self.draft, capacity),
             inline=inline,
             step_is_queued=inline,
         )
-        self.engine = Engine(runner, tokenizer, Policy(max_queue=queue, **modes))
+        drafter = ModelDrafter(capacity, True) if self.draft else NgramDrafter()
+        costs = Costs(row=0.05, pause=0.2, depth=0.2 if self.draft else 0)
+        speculator = speculate and Speculator(drafter, costs, capacity.rows, draft_tokens)
+        policy = Policy(max_queue=queue, **modes)
+        self.engine = Engine(runner, tokenizer, COMPILER, policy, speculator)
 
     def submit(self, prompt="a", sink=None, streaming=True, echo=False, key=None, **options):
         sink = sink or Recorder()

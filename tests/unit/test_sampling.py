@@ -8,26 +8,30 @@ import pytest
 
 from genloop.device.arrays import to_host
 from genloop.device.host import HostDevice
-from genloop.request import Options
+from genloop.request import Options, Structure
 from genloop.sampling import reference
 from genloop.sampling.base import NO_TOKEN, Draw, Recipe
 from genloop.sampling.fused import KERNELS, FusedSampler, kernel_source
 
 inf, nan = np.inf, np.nan
+ANY = Structure("regex", ".*")
 
 
 def runner(device, sampler):
-    def run(logits, draws, histories=(), detailed=False):
+    def run(logits, draws, histories=(), detailed=False, masks=None):
         table = np.zeros((len(draws), max(draw.position for draw in draws) + 1), np.int32)
         for slot, history in enumerate(histories):
             table[slot, : len(history)] = history
         expected, table = table.copy(), device.adopt(table)
-        chosen = sampler(draws)(device.adopt(logits), table)
+        chosen = sampler(draws)(device.adopt(logits), table, masks)
         tokens = chosen.tokens()
         assert chosen.on_device.tolist() == [max(token, 0) for token in tokens]
+        assert chosen.confirmed() == [
+            draw.is_drafted and token == expected[draw.slot, draw.position]
+            for draw, token in zip(draws, tokens, strict=True)
+        ]
         for draw, token in zip(draws, tokens, strict=True):
-            if token != NO_TOKEN:
-                expected[draw.slot, draw.position] = token
+            expected[draw.slot, draw.position] = max(token, 0)
         assert (to_host(table) == expected).all()
         return (tokens, chosen.details()) if detailed else tokens
 
@@ -176,6 +180,21 @@ def test_only_the_row_without_a_distribution_fails(sample, bad, temperature):
     assert sample(logits, draws) == [1, NO_TOKEN, 2]
 
 
+def test_a_mask_is_applied_before_the_filters_and_only_to_its_row(sample):
+    logits = np.tile(np.arange(40, dtype=np.float32), (4, 1))
+    free, masked = (Options(top_k=1, structured_outputs=each) for each in (None, ANY))
+    draws = [Draw(i, 0, Recipe(o, i)) for i, o in enumerate([masked, free, masked, masked])]
+    masks = np.array([[0b101, 0], [1, 0b10], [0, 0]], np.uint32)
+    assert sample(logits, draws, masks=masks) == [2, 39, 33, NO_TOKEN]
+
+
+def test_each_drafted_row_is_penalized_for_the_drafts_before_it(sample):
+    recipe = Recipe(Options(temperature=0, presence_penalty=2), 0, prompt_length=1)
+    draws = [Draw(0, position, recipe, is_drafted=position < 4) for position in (1, 2, 3, 4)]
+    logits = np.tile(np.array([0, 1.4, 1.3, 1.2, 1.1], np.float32), (4, 1))
+    assert sample(logits, draws, [[0, 1, 2, 3]]) == [1, 2, 3, 4]
+
+
 def test_logprobs_are_of_the_logits_as_they_came(sample):
     logits = np.array([[0, 0, 0, 0], [*np.log([0.2, 0.6, 0.2]), -inf], [1, 2, 3, 4]], np.float32)
     options = Options(logprobs=20, logit_bias={2: 100}, temperature=0.5)
@@ -210,6 +229,7 @@ def test_the_kernel_equals_the_reference(cuda, vocabulary, dtype):
         "frequency_penalty": [0, 0, -0.3, 0.4],
         "min_tokens": [0, 0, 700],
         "logprobs": [None, None, 0, 1, 20],
+        "structured_outputs": [None, None, ANY],
     }
     logits = random.normal(size=(rows, vocabulary)) * random.choice([0.1, 1, 4], (rows, 1))
     logits[random.random(logits.shape) < 0.05] = -inf
@@ -220,6 +240,8 @@ def test_the_kernel_equals_the_reference(cuda, vocabulary, dtype):
 
     def draw(slot, history):
         options = {name: values[random.integers(len(values))] for name, values in choices.items()}
+        if options["structured_outputs"]:
+            options["min_tokens"] = 0
         biased = random.permutation(vocabulary)[: random.choice([0, 0, 3, 1024])].tolist()
         biases = dict(zip(biased, random.normal(0, 3, len(biased)).tolist(), strict=True))
         first, second, third = likely[slot, :3].tolist()
@@ -231,12 +253,15 @@ def test_the_kernel_equals_the_reference(cuda, vocabulary, dtype):
             (first, third)[: random.integers(3)],
             bad[: random.choice([0, 0, 1, 3])],
         )
-        return Draw(slot, len(history), recipe)
+        return Draw(slot, len(history), recipe, is_drafted=bool(slot % 2))
 
     draws = [draw(*each) for each in enumerate(histories)]
+    drafted = [[*history, row[0]] for history, row in zip(histories, likely, strict=True)]
+    shape = (sum(draw.recipe.is_masked for draw in draws), -(-vocabulary // 32))
+    arguments = (logits, draws, drafted, True, random.integers(2**32, size=shape, dtype=np.uint32))
     cuda.activate()
-    expected, details = runner(HostDevice(), reference.sampler)(logits, draws, histories, True)
-    tokens, got = runner(cuda, FusedSampler(cuda))(logits, draws, histories, True)
+    expected, details = runner(HostDevice(), reference.sampler)(*arguments)
+    tokens, got = runner(cuda, FusedSampler(cuda))(*arguments)
     assert tokens == expected
     assert details
     for row, ((logprob, rank, top), _) in details.items():

@@ -64,7 +64,11 @@ class SchedulerMachine(RuleBasedStateMachine):
         self.cache, self.unread = {}, []
         self.scheduler.start_over()
 
-    def step(self):
+    @rule(drafts=st.integers(1, 6), right=st.integers(0, 6))
+    def step_with_drafts(self, drafts, right):
+        self.step(drafts, right)
+
+    def step(self, drafts=0, right=0):
         unfinished = [s for s in self.live if len(s.tokens) + s.pending < s.longest]
         decoding = [s for s in unfinished if 0 < s.computed == len(s.tokens) + s.pending - 1]
         with (
@@ -89,15 +93,31 @@ class SchedulerMachine(RuleBasedStateMachine):
         assert prefill <= self.capacity.prefill_tokens
         assert plan.spans or not (plan.copies or plan.seated)
 
-        drawn = self.run(plan)
-        ready, self.unread = (self.unread, drawn) if self.look_ahead else (drawn, [])
-        for sequence, token in ready:
+        counts = {}
+        for sequence in (span.sequence for span in plan.spans if span.tokens == span.logits):
+            counts[sequence] = count = self.scheduler.make_room(sequence, drafts)
+            guesses = range(sequence.computed, sequence.computed + count)
+            self.table[sequence.slot][guesses.start :] = [
+                self.token(position) if i < right else 2 for i, position in enumerate(guesses)
+            ]
+        self.scheduler.add_drafts(plan, counts)
+
+        ready, self.unread = self.unread, self.run(plan)
+        if plan.has_drafts or not self.look_ahead:
+            ready, self.unread = ready + self.unread, []
+        for sequence, tokens, refuted in ready:
             if sequence in self.live:
-                self.scheduler.commit(sequence, token)
+                if refuted:
+                    self.scheduler.reject(sequence, refuted)
+                for token in tokens:
+                    self.scheduler.commit(sequence, token)
                 if len(sequence.tokens) == sequence.longest:
                     self.scheduler.stop(sequence)
                     self.live.remove(sequence)
                     self.stopped.append(sequence)
+
+    def token(self, position):
+        return int(position % 5 == 0)
 
     def run(self, plan):
         for source, target, count in plan.copies:
@@ -116,8 +136,10 @@ class SchedulerMachine(RuleBasedStateMachine):
                 assert self.cache[self.place(sequence, position)] == text[: position + 1]
             if logits:
                 assert end < sequence.longest
-                text[end:] = [int(end % 5 == 0)]
-                drawn.append((sequence, text[-1]))
+                first = end - logits + 1
+                accepted = [*text[first:end], 2].index(2)
+                text[first:] = map(self.token, range(first, first + accepted + 1))
+                drawn.append((sequence, text[first:], logits - 1 - accepted))
         return drawn
 
     def place(self, sequence, position):

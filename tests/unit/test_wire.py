@@ -206,7 +206,7 @@ def test_only_requested_outputs_are_built(flags, requested, wanted):
 
 
 def test_the_clients_take_every_option():
-    assert list(SamplingOptions.__annotations__) == list(options.TYPES)
+    assert list(SamplingOptions.__annotations__) == [*options.TYPES, "schema"]
 
 
 def test_an_error_keeps_its_kind_as_text():

@@ -1,0 +1,1 @@
+"""Structured output: from a schema or a grammar to the tokens that may come next."""

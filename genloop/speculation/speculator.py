@@ -1,0 +1,40 @@
+"""Adds drafts to a plan."""
+
+from dataclasses import dataclass
+
+from genloop.limits import MAX_DRAFTING_STREAMS
+from genloop.scheduling.plan import Plan
+from genloop.scheduling.scheduler import Scheduler
+from genloop.speculation.base import Drafter
+from genloop.speculation.length import Costs, best_lengths, fixed_lengths
+
+
+@dataclass(frozen=True)
+class Speculator:
+    drafter: Drafter
+    costs: Costs
+    most_rows: int
+    fixed_length: int | None = None
+
+    def extend(self, plan: Plan, scheduler: Scheduler) -> None:
+        rows = sum(span.tokens for span in plan.spans)
+        if (room := self.most_rows - rows) <= 0 or len(plan.spans) > MAX_DRAFTING_STREAMS:
+            return
+        # A first token never waits for a draft.
+        decoding = [
+            span.sequence
+            for span in plan.spans
+            if span.tokens == span.logits and span.sequence not in plan.seated
+        ]
+        chances = [self.drafter.chances(sequence) for sequence in decoding]
+        if self.fixed_length:
+            lengths = fixed_lengths(chances, self.fixed_length, room)
+        else:
+            lengths = best_lengths(chances, rows, room, self.costs)
+        counts = {
+            sequence: count
+            for sequence, length in zip(decoding, lengths, strict=True)
+            if length and (count := scheduler.make_room(sequence, length))
+        }
+        if counts:
+            scheduler.add_drafts(plan, self.drafter.draft(plan, counts))
