@@ -31,6 +31,9 @@ def tables(summaries: Sequence[Summary]) -> Iterator[Table]:
     rows = [[*map(_spread, (s.ttft_ms, s.tpot_ms, s.gap_ms))] for s in summaries]
     headings = ["First token", "Per output token", "Between chunks"]
     yield _table("Latency in ms: p50 / p90 / p99", headings, summaries, rows)
+    if drafting := [s for s in summaries if s.drafted_tokens]:
+        rows = [[f"{s.drafted_tokens:,}", f"{s.accepted_tokens:,}"] for s in drafting]
+        yield _table("Drafts", ["Checked", "Accepted"], drafting, rows)
     if profiled := [s for s in summaries if s.step_ms]:
         steps = [s.step_ms or {} for s in profiled]
         rows = [[f"{ms:.3f}" for ms in step.values()] for step in steps]

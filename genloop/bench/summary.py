@@ -43,10 +43,14 @@ class Summary(msgspec.Struct, kw_only=True):
     gap_ms: Percentiles | None
     client_load: float
     cached_tokens: int | None = None
+    drafted_tokens: int | None = None
+    accepted_tokens: int | None = None
     step_ms: dict[str, float] | None = None
 
     def add_reports(self, before: Report, after: Report) -> None:
         self.cached_tokens = after.reused_tokens - before.reused_tokens
+        self.drafted_tokens = after.drafted_tokens - before.drafted_tokens
+        self.accepted_tokens = after.accepted_tokens - before.accepted_tokens
         if before.seconds and after.seconds and (steps := after.steps - before.steps):
             self.step_ms = {
                 phase: 1000 * (seconds - before.seconds[phase]) / steps

@@ -67,7 +67,7 @@ class Workload:
         for line in itertools.cycle(self.lines or [None]):
             options = {
                 "temperature": 0,
-                "ignore_eos": not line,
+                "ignore_eos": not (line or self.options.get("structured_outputs")),
                 "max_tokens": chance.randint(*self.tokens_out),
                 **self.options,
                 **(line.options if line else {}),

@@ -22,7 +22,7 @@ class Costs(NamedTuple):
         if on_gpu:
             call, row, pause = 1e9 if in_process else 4e9, 1e7 + parameters / 300, 1e9
         else:
-            call, row, pause = 1e7, parameters / 6, 0
+            call, row, pause = 1e7, parameters / 14, 0
         step = call + parameters
         return cls(
             row / step, pause / step, (call + draft_parameters) / step if draft_parameters else 0

@@ -137,8 +137,8 @@ def test_an_ngram_draft_follows_the_longest_match(tokens, unread, guesses):
     [
         (0.9, 1, (10**9, 0), True, range(10, 16)),
         (0.2, 1, (10**9, 0), True, [0]),
-        (0.9, 1, (135 * 10**6, 0), False, range(5, 13)),
-        (0.6, 16, (135 * 10**6, 0), False, [0]),
+        (0.9, 1, (135 * 10**6, 0), False, range(8, 16)),
+        (0.5, 16, (135 * 10**6, 0), False, [0]),
         (0.75, 1, (8 * 10**9, 10**9), True, range(2, 6)),
         (0.75, 1, (360 * 10**6, 135 * 10**6), True, [0]),
     ],
