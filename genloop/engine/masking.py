@@ -5,20 +5,18 @@ the loop. So the guides get them here, straight from the sampler.
 """
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, cast
+from typing import cast
 
 import numpy as np
 
 from genloop.engine.generation import Generation
 from genloop.grammar.guide import Guide
+from genloop.grammar.masks import MaskMaker
 from genloop.sampling.base import Chosen, Masks
 from genloop.scheduling.plan import Draft
 
-
-class GuidedRow(NamedTuple):
-    row: int
-    guide: Guide
-    position: int
+GuidedRow = tuple[int, Guide, int]
+"""A row of logits, its guide and its position."""
 
 
 class Masker:
@@ -26,6 +24,7 @@ class Masker:
 
     def __init__(self, vocabulary: int) -> None:
         self._words = -(-vocabulary // 32)
+        self._make = MaskMaker()
         self._unread: tuple[Sequence[GuidedRow], Chosen] | None = None
 
     def expect(self, rows: Sequence[GuidedRow], chosen: Chosen) -> None:
@@ -44,9 +43,7 @@ class Masker:
         for sequence, start, tokens in drafts:
             if guide := cast(Generation, sequence).guide:
                 guide.write(start, tokens)
-        masks = np.zeros((len(rows), self._words), np.uint32)
-        for mask, (_, guide, position) in zip(masks, rows, strict=True):
-            if (bits := guide.mask(position)) is not None:
-                # A tokenizer may have fewer tokens than its model, or more.
-                mask[: len(bits)] = bits[: self._words]
-        return masks
+        masks = self._make([(guide, position) for _, guide, position in rows])
+        # A model's vocabulary is often padded past its tokenizer's.
+        missing = self._words - masks.shape[1]
+        return np.pad(masks, [(0, 0), (0, missing)]) if missing > 0 else masks

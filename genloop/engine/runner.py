@@ -113,24 +113,30 @@ class Runner:
         self._masking.shutdown()
 
     def _stages(self, plan: Plan) -> list[_Stage]:
-        by_slot = {span.sequence.slot: cast(Generation, span.sequence) for span in plan.spans}
-        drafting = [self._stage(each, by_slot, self._draft) for each in plan.draft_steps]
-        return [*drafting, self._stage(plan, by_slot)]
+        if not plan.draft_steps:
+            return [self._stage(self._step, plan)]
+        assert self._draft
+        by_slot = {span.sequence.slot: span.sequence for span in plan.spans}
+        drafting = [self._stage(self._draft, each, by_slot) for each in plan.draft_steps]
+        return [*drafting, self._stage(self._step, plan)]
 
     def _stage(
-        self, plan: Plan, by_slot: Mapping[int, Generation], draft: StepModel | None = None
+        self, model: StepModel, plan: Plan, drafted_for: Mapping[int, Any] | None = None
     ) -> _Stage:
+        """A draft model's sequences stand for the generations in the same slots."""
         draws: list[Draw] = []
-        guided = []
+        drawn, guided = [], []
         for sequence, start, tokens, logits in plan.spans:
-            generation, last = by_slot[sequence.slot], start + tokens
-            recipe = generation.recipe.for_drafts if draft else generation.recipe
+            slot, last = sequence.slot, start + tokens
+            generation = cast(Generation, drafted_for[slot] if drafted_for else sequence)
+            recipe = generation.recipe.for_drafts if drafted_for else generation.recipe
             for position in range(last - logits + 1, last + 1):
                 if generation.guide:
-                    guided.append(GuidedRow(len(draws), generation.guide, position))
-                draws.append(Draw(sequence.slot, position, recipe, position < last))
-        call, drawn = (draft or self._step).prepare(plan), [(d.slot, d.position, 1) for d in draws]
-        return _Stage(call, self._sampler(draws) if draws else None, drawn, guided, plan.drafts)
+                    guided.append((len(draws), generation.guide, position))
+                draws.append(Draw(slot, position, recipe, position < last))
+                drawn.append((slot, position, 1))
+        sample = self._sampler(draws) if draws else None
+        return _Stage(model.prepare(plan), sample, drawn, guided, plan.drafts)
 
     def _run(self, stage: _Stage, era: int) -> Chosen | None:
         if era != self._era:

@@ -3,8 +3,6 @@
 from typing import NamedTuple
 
 import llguidance
-import numpy as np
-from numpy.typing import NDArray
 
 
 class Grammar(NamedTuple):
@@ -18,16 +16,19 @@ class Guide:
 
     def __init__(self, grammar: Grammar, start: int) -> None:
         """`start` is the length of the prompt, which the grammar does not see."""
-        self._matcher = grammar.at_start.deep_copy()
-        self._size, self._end_ids = grammar.vocabulary.vocab_size, grammar.vocabulary.eos_tokens
+        self.matcher = grammar.at_start.deep_copy()
+        self.error = ""
+        """Why no token is allowed any more."""
+        self.slow_seconds = 0.0
+        self._size, self._end_ids = (
+            grammar.vocabulary.vocab_size,
+            set(grammar.vocabulary.eos_tokens),
+        )
+        self.words = -(-self._size // 32)
         self._start = start
         self._tokens: list[int] = []
         self._taken = 0
         """How many of them the matcher has taken."""
-
-    @property
-    def error(self) -> str:
-        return self._matcher.get_error()
 
     def write(self, position: int, tokens: list[int]) -> None:
         first = position - self._start
@@ -35,21 +36,18 @@ class Guide:
             self._back_to(first)
             self._tokens[first : first + len(tokens)] = tokens
 
-    def mask(self, position: int) -> NDArray[np.uint32] | None:
-        """A bit for each token that may stand there. None if the text has ended by then, a draft
-        before it breaks the grammar, or the matcher has failed."""
+    def go_to(self, position: int) -> bool:
+        """Bring the matcher to where that token is chosen. False if the text has ended by then,
+        or a draft before it breaks the grammar."""
         length = position - self._start
         self._back_to(length)
         if new := self._tokens[self._taken : length]:
-            if any(token in self._end_ids or token >= self._size for token in new):
-                return None
-            self._taken += self._matcher.try_consume_tokens(new)
-        if self._taken < length:
-            return None
-        bits = self._matcher.compute_bitmask()
-        return None if self._matcher.is_error() else np.frombuffer(bits, np.uint32)
+            if max(new) >= self._size or not self._end_ids.isdisjoint(new):
+                return False
+            self._taken += self.matcher.try_consume_tokens(new)
+        return self._taken == length
 
     def _back_to(self, length: int) -> None:
         if length < self._taken:
-            self._matcher.rollback(self._taken - length)
+            self.matcher.rollback(self._taken - length)
             self._taken = length

@@ -35,15 +35,20 @@ def best_lengths(chances: Sequence[list[float]], rows: int, room: int, costs: Co
     counts = [0] * len(chances)
     best_rate, best = tokens / time, counts.copy()
     time += costs.pause
-    going_on, depth = list(range(len(chances))), 0
-    while going_on := [
-        i for i in going_on if depth < len(chances[i]) and chances[i][depth] > best_rate * costs.row
-    ][:room]:
+    going_on: Sequence[int] = range(len(chances))
+    for depth in range(max(map(len, chances), default=0)):
+        worth = best_rate * costs.row
+        going_on = [i for i in going_on if depth < len(chances[i]) and chances[i][depth] > worth]
+        going_on = going_on[: room - sum(counts)]
+        gain, cost = (
+            sum(chances[i][depth] for i in going_on),
+            costs.depth + len(going_on) * costs.row,
+        )
+        if gain <= best_rate * cost:
+            break  # Deeper drafts are less likely still.
         for i in going_on:
             counts[i] += 1
-            tokens += chances[i][depth]
-        time += costs.depth + len(going_on) * costs.row
-        room, depth = room - len(going_on), depth + 1
+        tokens, time = tokens + gain, time + cost
         if tokens / time > best_rate:
             best_rate, best = tokens / time, counts.copy()
     return best

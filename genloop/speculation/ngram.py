@@ -7,8 +7,9 @@ from genloop.scheduling.plan import Draft, Plan, Sequence
 from genloop.speculation.base import Odds
 
 _SEARCHES = (2, 4, 8, 16)
-# That the text goes on as it did before, after a match of at least each of those lengths.
-_PRIORS = (0.4, 0.65, 0.8, 0.92)
+# That the text goes on as it did before, after a match of at least each of those lengths. These
+# suit open-ended text, since one that quotes soon shows it.
+_PRIORS = (0.35, 0.6, 0.7, 0.85)
 _GRADES = [max(0, length.bit_length() - 2) for length in range(_SEARCHES[-1] + 1)]
 # The most tokens to learn from at once, as when a batch has been too large to draft for.
 _MOST_LESSONS = 32

@@ -27,6 +27,8 @@ class Speculator:
             if span.tokens == span.logits and span.sequence not in plan.seated
         ]
         chances = [self.drafter.chances(sequence) for sequence in decoding]
+        if not any(chances):
+            return
         if self.fixed_length:
             lengths = fixed_lengths(chances, self.fixed_length, room)
         else:

@@ -43,9 +43,12 @@ def decode_capacity(array: NDArray[np.object_]) -> Capacity:
 def encode_spans(spans: Sequence[Span]) -> Ints:
     """A row a span: its start, its token count, its logit count, then its blocks."""
     width = max(len(span.sequence.blocks) for span in spans)
-    padding = [NO_BLOCK] * width
-    rows = [(*span[1:], *span.sequence.blocks, *padding)[: 3 + width] for span in spans]
-    return np.array(rows, np.int32)
+    flat: list[int] = []
+    for sequence, start, tokens, logits in spans:
+        flat += (start, tokens, logits, *sequence.blocks)
+        if missing := width - len(sequence.blocks):
+            flat += [NO_BLOCK] * missing
+    return np.fromiter(flat, np.int32, len(flat)).reshape(len(spans), -1)
 
 
 class Spans(NamedTuple):

@@ -1,6 +1,7 @@
 """Triton models for the toolkit's tests. Each is loaded by a one-line model.py."""
 
 import asyncio
+import faulthandler
 import inspect
 import sys
 import threading
@@ -22,12 +23,15 @@ class Runner:
     @decoupled
     async def execute(self, stream):
         xp = __import__("cupy" if self.on_gpu else "numpy")
+        faulthandler.dump_traceback_later(60)  # To the server's log, should the check hang.
         try:
             result = getattr(checks, stream.inputs["check"][0].decode())(xp)
             if inspect.iscoroutine(result):
                 await result
         except Exception:
             return {"result": traceback.format_exc()}
+        finally:
+            faulthandler.cancel_dump_traceback_later()
         return {"result": "passed"}
 
 

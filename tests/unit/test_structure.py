@@ -144,6 +144,18 @@ def test_a_draft_model_is_held_to_the_grammar_too(rig):
     assert drafting.network.steps <= 7
 
 
+def test_a_grammar_that_would_slow_every_stream_fails_alone(rig):
+    made = rig(context=512, blocks=256)
+    ambiguous = Structure(
+        "grammar", 'start: x "!" x\nx: ' + " | ".join(["x " * n for n in range(2, 9)]) + ' | "a"'
+    )
+    failing = made.submit(structured_outputs=ambiguous, bad_words=("!",), max_tokens=500)
+    beside = made.submit(structured_outputs=Structure("regex", "(ab){99}"), max_tokens=500)
+    assert beside.result()[0] == "ab" * 99
+    with pytest.raises(GenerationError, match="could not be followed: the grammar takes too long"):
+        failing.result()
+
+
 def test_a_grammar_whose_every_token_is_banned_fails_alone(rig):
     made = rig()
     banned = made.submit(structured_outputs=Structure("regex", "ab"), bad_words=("b",))
