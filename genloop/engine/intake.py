@@ -38,6 +38,7 @@ class Engine:
         self._runner = runner
         self._tokenizer = tokenizer
         self._compiler = compiler
+        self._policy = policy
         self._sender = Sender(
             runner.table.ids,
             runner.breakdown,
@@ -99,6 +100,8 @@ class Engine:
             generations: list[Generation] = []
             for request in requests:
                 self._sender.check_running()
+                if time.perf_counter() - ticket.taken_at > self._policy.queue_timeout:
+                    raise self._policy.too_late()  # Behind other requests' grammars.
                 prompt = prepare(request, self._tokenizer, self._runner.capacity, self._compiler)
                 first = len(generations)
                 generations += [

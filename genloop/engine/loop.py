@@ -48,6 +48,10 @@ class Policy:
     """Launch each step before the last one's tokens are read. A stream that draws an end id then
     costs one needless row, which only a GPU has to spare."""
 
+    def too_late(self) -> OverloadedError:
+        waited = f"the request has waited for {self.queue_timeout:g} s (queue_timeout)"
+        return OverloadedError(f"{waited}; try again later")
+
 
 class _Flight(NamedTuple):
     """A step that has been launched, and whose tokens have not been read."""
@@ -158,8 +162,7 @@ class Loop:
                     break
                 stale.append(generation)
         if stale:
-            message = f"the request has waited for {limit:g} s (queue_timeout); try again later"
-            self._fail(stale, OverloadedError(message))
+            self._fail(stale, self._policy.too_late())
 
     def _launch(self) -> _Flight | None:
         start, scheduler, stats = time.perf_counter(), self._scheduler, self._stats

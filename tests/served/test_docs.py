@@ -57,7 +57,7 @@ def test_every_name_of_the_toolkit_and_every_override_is_listed():
     assert [name for name in Overrides.names() if f"`{name}`" not in own] == []
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reference.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/reference.md", "docs/structured-output.md"])
 def test_the_python_examples_run(server, page, capsys):
     for example in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S):
         exec(example.replace("127.0.0.1:8001", server.url), {})

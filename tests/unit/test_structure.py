@@ -1,12 +1,14 @@
 """Structured output: how it is asked for, compiled and followed."""
 
 import json
+import time
+import uuid
 
 import numpy as np
 import psutil
 import pytest
 
-from genloop import GenerationError, InvalidRequestError
+from genloop import GenerationError, InvalidRequestError, OverloadedError
 from genloop.grammar import trial
 from genloop.grammar.compiler import Compiler
 from genloop.request import MAX_STRUCTURE_CHARACTERS, Structure
@@ -91,15 +93,26 @@ def test_a_tokenizer_without_an_end_token_is_refused():
 
 
 def test_streams_run_while_a_grammar_compiles(rig):
+    new = uuid.uuid4().hex[:20]
     made, trials = rig(), [COMPILER._trials.get() for _ in range(2)]
     try:
-        waiting = made.submit(structured_outputs=Structure("regex", f"{id(made)}"), max_tokens=30)
+        waiting = made.submit(structured_outputs=Structure("regex", new), max_tokens=30)
         assert made.submit(max_tokens=5, ignore_eos=True).result()[2] == "length"
         assert waiting.events.empty()
     finally:
         for each in trials:
             COMPILER._trials.put(each)
-    assert waiting.result()[::2] == (f"{id(made)}", "stop")
+    assert waiting.result()[::2] == (new, "stop")
+
+
+def test_a_request_does_not_wait_for_ever_behind_other_grammars(rig):
+    made, trials = rig(queue_timeout=0.2), [COMPILER._trials.get() for _ in range(2)]
+    sinks = [made.submit(structured_outputs=Structure("regex", uuid.uuid4().hex)) for _ in range(3)]
+    time.sleep(0.3)
+    for each in trials:
+        COMPILER._trials.put(each)
+    with pytest.raises(OverloadedError, match="queue_timeout"):
+        sinks[2].result()
 
 
 def closing(history):
