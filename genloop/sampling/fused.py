@@ -118,8 +118,8 @@ class _Chosen:
     kept: dict[int, Array]
 
     def wait(self) -> None:
-        if self.done:
-            self.done.synchronize()
+        if done := self.done:
+            done.synchronize()
             self.done = None
 
     def tokens(self) -> list[int]:

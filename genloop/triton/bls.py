@@ -74,7 +74,11 @@ class Model:
         self, inputs: Mapping[str, object] | None = None, /, **named: object
     ) -> AsyncIterator[Outputs]:
         """The responses of a decoupled model. `timeout` applies to the wait for each. Set one on
-        Triton 2.51, which loses an error that is not the callee's first response."""
+        Triton 2.51, which loses an error that is not the callee's first response.
+
+        Have one open at a time: Triton can deadlock the stub when a stream's first response
+        arrives together with two of another's.
+        """
         return self._iterate(self._request(inputs, named))
 
     async def _await(self, request: Any) -> Outputs:
@@ -90,7 +94,8 @@ class Model:
                 loop.call_soon_threadsafe(responses.put_nowait, item)
 
         # A thread for the whole call: Triton's iterator blocks, even when it is being dropped.
-        threading.Thread(target=self._pump, args=(request, deliver, abandoned), daemon=True).start()
+        arguments = (request, deliver, abandoned)
+        threading.Thread(None, self._pump, "genloop-stream", arguments, daemon=True).start()
         try:
             while (item := await self._in_time(responses.get())) is not None:
                 if isinstance(item, ModelError):

@@ -14,7 +14,7 @@ from genloop.limits import Limits, parse_count, parse_seconds, parse_switch
 from genloop.manifest import GenerationManifest, read_manifest
 from genloop.request import FinishReason, Request
 from genloop.steps.convention import Overrides
-from genloop.triton.instance import loading
+from genloop.triton.instance import exit_soon, loading
 from genloop.triton.metrics import Metrics
 from genloop.triton.service import Service
 from genloop.triton.siblings import Siblings
@@ -87,6 +87,7 @@ class GenerationModel:
         self._service.close()
         if self._metrics:
             self._metrics.close()
+        exit_soon()
 
     def _dispatch(self, call: Call, stream: ResponseStream) -> None:
         if isinstance(call.action, list):

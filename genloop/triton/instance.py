@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import signal
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 import triton_python_backend_utils as pb_utils
 
 from genloop.errors import SetupError, tag
+
+_EXIT_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,12 @@ def loading(args: dict[str, str]) -> Iterator[Instance]:
         )
     except SetupError as error:
         raise pb_utils.TritonModelException(tag(error)) from None
+
+
+def exit_soon() -> None:
+    """For the end of `finalize`. A stub that has used a GPU often never exits, and Triton would
+    wait for it, with its model still unloading and its memory held."""
+    signal.alarm(_EXIT_SECONDS)
 
 
 class _TritonHandler(logging.Handler):

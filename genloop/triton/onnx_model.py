@@ -5,7 +5,7 @@ from typing import Any
 import triton_python_backend_utils as pb_utils
 
 from genloop.device.environment import check_runtime
-from genloop.triton.instance import loading
+from genloop.triton.instance import exit_soon, loading
 from genloop.triton.stream import error_response
 from genloop.triton.tensors import as_arrays, to_tensor
 
@@ -31,3 +31,6 @@ class OnnxModel:
             return pb_utils.InferenceResponse([to_tensor(*output) for output in outputs.items()])
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             return error_response(error)
+
+    def finalize(self) -> None:
+        exit_soon()

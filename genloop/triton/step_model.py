@@ -11,7 +11,7 @@ from genloop.device.environment import check_in_place_attention, check_runtime
 from genloop.errors import GenloopError, SetupError
 from genloop.limits import Limits
 from genloop.manifest import StepManifest, read_manifest
-from genloop.triton.instance import loading
+from genloop.triton.instance import exit_soon, loading
 from genloop.triton.stream import error_response
 from genloop.triton.tensors import as_arrays, to_tensor
 from genloop.wire.lease import Lease
@@ -57,3 +57,6 @@ class StepModel:
         if "seconds" in requested:
             tensors.append(to_tensor("seconds", time.perf_counter() - start))
         return [pb_utils.InferenceResponse(tensors)]
+
+    def finalize(self) -> None:
+        exit_soon()

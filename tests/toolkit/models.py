@@ -28,6 +28,10 @@ class Runner:
             result = getattr(checks, stream.inputs["check"][0].decode())(xp)
             if inspect.iscoroutine(result):
                 await result
+            # A stream that was abandoned goes on, and Triton can deadlock if two overlap.
+            for thread in threading.enumerate():
+                if thread.name == "genloop-stream":
+                    await asyncio.to_thread(thread.join)
         except Exception:
             return {"result": traceback.format_exc()}
         finally:
