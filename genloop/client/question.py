@@ -158,6 +158,10 @@ def _with_schema(options: Mapping[str, object]) -> Mapping[str, object]:
         raise InvalidRequestError("schema cannot go with structured_outputs")
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
+        # Pydantic would drop the fields that a model makes up, after they had been paid for.
+        for each in (schema, *schema.get("$defs", {}).values()):
+            if "properties" in each:
+                each.setdefault("additionalProperties", False)
     if not isinstance(schema, Mapping | str):
         raise InvalidRequestError(
             f"schema must be a JSON Schema or a Pydantic model, not {schema!r}"

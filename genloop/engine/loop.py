@@ -140,12 +140,8 @@ class Loop:
             elif not flights:
                 await self._wait_for_work()
             # After drafts, nobody knows where the next spans start.
-            stays_up = (
-                launched
-                if self._policy.look_ahead and launched and not launched.has_drafts
-                else None
-            )
-            while flights and flights[0] is not stays_up:
+            looks_ahead = self._policy.look_ahead and launched and not launched.has_drafts
+            while len(flights) > (1 if looks_ahead else 0):
                 flight = flights.popleft()
                 try:
                     await self._land(flight)
@@ -181,7 +177,7 @@ class Loop:
 
     async def _land(self, flight: _Flight) -> None:
         if not flight.choices.done():
-            self._runner.finish()
+            self._runner.finish()  # No later launch has done it.
         if not flight.choices.done():
             await self._wait_in_time(flight.choices)
         if not (choices := flight.choices.result()):

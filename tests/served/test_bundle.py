@@ -55,9 +55,11 @@ def test_without_a_bundle_that_server_cannot_load_an_export(tiny, tmp_path, serv
 
 @pytest.mark.parametrize("in_process", [False, True])
 def test_a_bundled_export_runs(tiny, tmp_path, serve_bare, in_process):
-    models = export(tiny(), tmp_path / "models", bundle=True, in_process=in_process)
+    settings = {"in_process": in_process, "speculate": str(tiny()), "draft_tokens": 2}
+    models = export(tiny(), tmp_path / "models", bundle=True, **settings)
     with serve_bare(models) as server, Client(server.url) as client:
         tokens = client.generate([1, 2], temperature=0).token_ids
+        assert client.generate("a", structured_outputs={"regex": "ok"}).text == "ok"
     assert tokens == Oracle(tiny()).greedy([1, 2], 16)
 
     edit(models / "genloop/1/model.py", str(sys.version_info[:2]), "(3, 0)")
@@ -73,3 +75,4 @@ def test_a_bundled_attachment_runs(tiny, tmp_path, serve_bare):
     attach(models, "counting", str(tiny()), Settings(), {}, bundle=True)
     with serve_bare(models) as server, Client(server.url) as client:
         assert client.generate("a", temperature=0, max_tokens=4).text == "bcde"
+        assert client.generate("a", structured_outputs={"regex": "ok"}).text == "ok"

@@ -153,6 +153,15 @@ def test_an_export_outlives_its_draft_model(tiny, draft, tmp_path):
         export(tiny(), repository)
 
 
+def test_each_replica_has_a_draft_model_of_its_own(tiny, draft):
+    settings = {"speculate": str(draft), "draft_tokens": 2, "gpus": (0, 0)}
+    with serve(tiny(), "cpu", **settings) as server, Client(server.url) as client:
+        assert len({client.generate(TEXT, seed=1).text for _ in range(12)}) == 1
+        for name in ("genloop_draft", "genloop_draft_1"):
+            assert metric(server, "nv_inference_count", model=name) > 1
+        assert logged_errors(server) == []
+
+
 def swap_two_tokens(path):
     fields = json.loads(path.read_text())
     vocabulary = fields["model"]["vocab"]

@@ -19,7 +19,7 @@ pydantic = pytest.importorskip("pydantic")
 CLOSING = {"logit_bias": dict.fromkeys(byte_tokenizer().encode('"]}').ids, 3)}
 
 
-class Pet(pydantic.BaseModel, extra="forbid"):
+class Pet(pydantic.BaseModel):
     name: str = pydantic.Field(max_length=12)
     kind: Literal["cat", "dog"]
     legs: int = pydantic.Field(ge=0, le=4)
@@ -51,6 +51,7 @@ async def test_200_generations_among_free_streams(server):
 def test_a_pydantic_model_or_a_schema_streamed_and_several_at_once(client):
     chunks = [*client.stream("A pet", schema=Pet, n=2, seed=1, max_tokens=200)]
     texts = ["".join(chunk.text for chunk in chunks if chunk.index == i) for i in range(2)]
+    assert [[*json.loads(text)] for text in texts] == [["name", "kind", "legs"]] * 2
     assert Pet.model_validate_json(texts[0]) != Pet.model_validate_json(texts[1])
     check({"json": SCHEMAS[0]}, client.generate("a", schema=SCHEMAS[0], max_tokens=99).text)
     with pytest.raises(InvalidRequestError, match="a JSON Schema or a Pydantic model"):
@@ -99,9 +100,9 @@ def test_response_format(server):
 
 
 def test_the_command_takes_a_schema_file(server, tmp_path):
-    (tmp_path / "pet.json").write_text(json.dumps(Pet.model_json_schema()), "utf-8-sig")
-    flags = ("--url", server.url, "--schema", tmp_path / "pet.json", "--max-tokens", "200")
-    assert Pet.model_validate_json(genloop("generate", "", *flags).stdout).legs <= 4
+    (tmp_path / "schema.json").write_text(json.dumps(SCHEMAS[0]), "utf-8-sig")
+    flags = ("--url", server.url, "--schema", tmp_path / "schema.json", "--max-tokens", "200")
+    check({"json": SCHEMAS[0]}, genloop("generate", "", *flags).stdout)
 
 
 def test_real_weights_fill_in_what_they_were_told(smollm2, device):

@@ -1,5 +1,6 @@
 """Structured output: how it is asked for, compiled and followed."""
 
+import contextlib
 import json
 import time
 import uuid
@@ -11,6 +12,8 @@ import pytest
 from genloop import GenerationError, InvalidRequestError, OverloadedError
 from genloop.grammar import trial
 from genloop.grammar.compiler import Compiler
+from genloop.grammar.guide import Guide
+from genloop.grammar.masks import MaskMaker
 from genloop.request import MAX_STRUCTURE_CHARACTERS, Structure
 from genloop.text.tokenizer import Tokenizer
 from genloop.wire.options import parse_options
@@ -18,6 +21,7 @@ from genloop.wire.structure import parse_structure
 from tests.support.checkpoints import START_ID, VOCABULARY, byte_tokenizer
 from tests.support.rig import COMPILER, TOKENIZER, chaotic
 from tests.support.schemas import STRUCTURES, check
+from tests.unit.test_text import SENTENCEPIECE, ids
 
 CHAIN = "start: A0\n" + "".join(f"A{i}: A{i + 1}\n" for i in range(9000)) + 'A9000: "a"'
 
@@ -90,6 +94,18 @@ def test_a_grammar_that_crashes_or_outlasts_the_compiler_harms_no_other(monkeypa
 def test_a_tokenizer_without_an_end_token_is_refused():
     with pytest.raises(InvalidRequestError, match="no end token"):
         Compiler(Tokenizer(byte_tokenizer(), START_ID, ()))(Structure("regex", "a"))
+
+
+def test_sentencepiece_pieces_may_be_bytes_or_begin_with_a_space():
+    [end] = ids("<s>")
+    with contextlib.closing(Compiler(Tokenizer(SENTENCEPIECE._backend, None, (end,)))) as compiler:
+        guide = Guide(compiler(Structure("regex", "( red| blue)é?")), start=0)
+    guide.write(0, ids("▁red", "é".encode()))
+    masks = MaskMaker()([(guide, position) for position in range(4)])
+    allowed = [
+        np.flatnonzero(np.unpackbits(m.view("u1"), bitorder="little")).tolist() for m in masks
+    ]
+    assert allowed == [ids(b" ", "▁red", "▁blue", "▁"), [0xC3, end], [0xA9], [end]]
 
 
 def test_streams_run_while_a_grammar_compiles(rig):
