@@ -86,9 +86,14 @@ struct Row {
   float* tile_best;
   int vocabulary, tiles;
 
-  __device__ float score(int token) const {
-    if (token >= vocabulary) return -infinity();
-    float value = widen(logits[token]);
+  __device__ float logit(int token) const {
+    return token < vocabulary ? widen(logits[token]) : -infinity();
+  }
+
+  __device__ float score(int token) const { return adjusted(logit(token), token); }
+
+  __device__ float adjusted(float value, int token) const {
+    if (token >= vocabulary) return value;
     if (allowed && !(allowed[token / 32] >> token % 32 & 1)) return -infinity();
     const u32 mark = marks ? marks[token] : 0;
     if (!mark) return value;
@@ -106,7 +111,11 @@ struct Row {
     const int first = tile * TILE + threadIdx.x % WARP;
     float scores[PER_LANE];
 #pragma unroll
-    for (int i = 0; i < PER_LANE; ++i) scores[i] = score(first + i * WARP);
+    for (int i = 0; i < PER_LANE; ++i) scores[i] = logit(first + i * WARP);
+    if (allowed || marks) {
+#pragma unroll
+      for (int i = 0; i < PER_LANE; ++i) scores[i] = adjusted(scores[i], first + i * WARP);
+    }
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) visit(scores[i], first + i * WARP);
   }
@@ -221,12 +230,11 @@ sample(const Logit* logits, int* table, int vocabulary, int context, u32* all_ma
        const u32* masks, int mask_words, const Draw* draws, int* on_host, int* chosen) {
   extern __shared__ float tile_best[];
   __shared__ float biases[MAX_BIASES];
-  __shared__ Draw shared_draw;  // One read across the bus, and not one a warp.
+  __shared__ Draw draw;  // One read across the bus, and not one a warp.
   if (threadIdx.x < sizeof(Draw) / sizeof(int))
-    reinterpret_cast<int*>(&shared_draw)[threadIdx.x] =
+    reinterpret_cast<int*>(&draw)[threadIdx.x] =
         reinterpret_cast<const int*>(draws + blockIdx.x)[threadIdx.x];
   __syncthreads();
-  const Draw draw = shared_draw;
   int* history = table + u64(draw.slot) * context;
   u32* marks = draw.marks_row < 0 ? nullptr : all_marks + u64(draw.marks_row) * vocabulary;
   const int* lists = reinterpret_cast<const int*>(draws + gridDim.x) + draw.first_list;

@@ -76,8 +76,7 @@ class Model:
         """The responses of a decoupled model. `timeout` applies to the wait for each. Set one on
         Triton 2.51, which loses an error that is not the callee's first response.
 
-        Have one open at a time: Triton can deadlock the stub when a stream's first response
-        arrives together with two of another's.
+        Before 26.07, a stub that has handled a GPU tensor may never get a second response.
         """
         return self._iterate(self._request(inputs, named))
 

@@ -67,8 +67,8 @@ def loading(args: dict[str, str]) -> Iterator[Instance]:
 
 
 def exit_soon() -> None:
-    """For the end of `finalize`. A stub that has used a GPU often never exits, and Triton would
-    wait for it, with its model still unloading and its memory held."""
+    """For the end of `finalize`. Before Triton 26.07, a stub that has used a GPU often never
+    exits, and the server would wait for it, with its model still unloading and its memory held."""
     signal.alarm(_EXIT_SECONDS)
 
 

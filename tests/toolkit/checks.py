@@ -141,7 +141,7 @@ async def a_deadline_releases_the_caller(xp):
         await anext(slow)
 
 
-async def a_decoupled_callee_is_an_async_iterator(xp):
+async def host_a_decoupled_callee_is_an_async_iterator(xp):
     handlers = Model("handlers")
     for how, expected in (("return", [[1], [2]]), ("none", [[1]])):
         assert [output["n"].tolist() async for output in handlers.stream(how=how)] == expected

@@ -56,8 +56,11 @@ def server(tmp_path_factory, device):
 
 def pytest_generate_tests(metafunc):
     if "check" in metafunc.fixturenames:
-        on_gpu = metafunc.function.__name__ == "test_on_the_gpu"
-        metafunc.parametrize("check", [c for c in CHECKS if c.startswith("gpu_") == on_gpu])
+        place = {"test_on_the_gpu": "gpu", "test_on_the_host": "host"}.get(
+            metafunc.function.__name__
+        )
+        places = {c: c.split("_")[0] if c.startswith(("gpu_", "host_")) else None for c in CHECKS}
+        metafunc.parametrize("check", [check for check in CHECKS if places[check] == place])
 
 
 def run(server, check):
@@ -66,6 +69,12 @@ def run(server, check):
 
 
 def test_in_the_stub(server, check):
+    assert (result := run(server, check)) == "passed", result
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_on_the_host(server, check):
+    """Triton 2.51 often gives a stub that has met a GPU tensor only a stream's first response."""
     assert (result := run(server, check)) == "passed", result
 
 
