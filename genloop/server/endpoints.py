@@ -56,29 +56,27 @@ class Endpoints:
     def host_of(self, service: str) -> str:
         return LOOPBACK if service == "http" and not self.expose_http else self.host
 
-    def claim(self) -> Self:
-        """The same in numbers, having checked that all ports can be listened on together."""
-        host = resolve(self.host)
-        claimed = {}
+    def check(self) -> None:
+        """That all ports can be listened on together."""
         with contextlib.ExitStack() as sockets:
             for service, port in self.ports.items():
-                listener = listen(self.host_of(service), port, f"--{service}-port")
-                claimed[service] = sockets.enter_context(listener).getsockname()[1]
-        return replace(self, host=host, **claimed)
+                sockets.enter_context(listen(self.host_of(service), port, f"--{service}-port"))
 
     @contextlib.contextmanager
     def reserved(self) -> Iterator[Self]:
-        """Claimed, and kept from whoever else asks the kernel for a free port meanwhile.
+        """The same in numbers, kept from whoever else asks the kernel for a free port meanwhile.
 
         A socket that is bound and does not listen lets the server bind the same port.
         """
-        claimed = self.claim()
+        self.check()
+        resolved, ports = replace(self, host=resolve(self.host)), {}
         with contextlib.ExitStack() as sockets:
-            for service, port in claimed.ports.items():
+            for service, port in self.ports.items():
                 holder = sockets.enter_context(socket.socket())
                 holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                holder.bind((claimed.host_of(service), port))
-            yield claimed
+                holder.bind((resolved.host_of(service), port))
+                ports[service] = holder.getsockname()[1]
+            yield replace(resolved, **ports)
 
     def are_listening(self) -> bool:
         try:

@@ -83,7 +83,7 @@ def launch(
     progress: Progress = lambda _: None,
 ) -> Iterator[tuple[Server, list[str]]]:
     """The running server, and the names of its generation models."""
-    endpoints.claim()  # Before anything is downloaded.
+    endpoints.check()  # Before anything is downloaded.
     with prepare(served, installation, log, progress) as ready, ready.start(endpoints) as server:
         yield server, ready.models
 
