@@ -20,10 +20,8 @@ class Guide:
         self.error = ""
         """Why no token is allowed any more."""
         self.slow_seconds = 0.0
-        self._size, self._end_ids = (
-            grammar.vocabulary.vocab_size,
-            set(grammar.vocabulary.eos_tokens),
-        )
+        self._size = grammar.vocabulary.vocab_size
+        self._end_ids = set(grammar.vocabulary.eos_tokens)
         self.words = -(-self._size // 32)
         self._start = start
         self._tokens: list[int] = []
