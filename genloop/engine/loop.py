@@ -177,8 +177,6 @@ class Loop:
 
     async def _land(self, flight: _Flight) -> None:
         if not flight.choices.done():
-            self._runner.finish()  # No later launch has done it.
-        if not flight.choices.done():
             await self._wait_in_time(flight.choices)
         if not (choices := flight.choices.result()):
             return self._note_progress()  # A long prompt can go on for minutes without a token.
@@ -244,7 +242,6 @@ class Loop:
 
     def _abandon(self, flights: deque[_Flight]) -> None:
         self._runner.void_launched()
-        self._runner.finish()
         while flights:
             with contextlib.suppress(Exception):
                 # A kernel may still be reading its pinned memory.

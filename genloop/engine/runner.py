@@ -1,8 +1,9 @@
 """The critical path: call the step model, sample, and at once call it again."""
 
+import functools
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
@@ -72,8 +73,7 @@ class Runner:
         self.stats = stats
         self._era = 0
         self._masker = Masker(capacity.vocabulary)
-        self._masking = ThreadPoolExecutor(1, "genloop-masks", initializer=device.activate)
-        self._unfinished: Callable[[], object] | None = None
+        self._masking = ThreadPoolExecutor(1, "genloop-masks")
         self.table = thread.submit(
             TokenTable, device, capacity.max_streams, capacity.max_context
         ).result()
@@ -86,7 +86,7 @@ class Runner:
         runs = [(sequence.slot, first, len(tokens)) for sequence, first, tokens in plan.drafts]
         stages = _finished(lambda: self._stages(plan))
 
-        def begin() -> Callable[[], list[Chosen]]:
+        def run() -> list[Chosen]:
             # Even if the step is void, since its sequences keep their slots.
             for slot, ids in prompts:
                 self.table.write(slot, ids)
@@ -94,29 +94,15 @@ class Runner:
                 self.table.put(runs, [token for draft in plan.drafts for token in draft.tokens])
             *drafting, checking = stages.result()
             try:
-                drafts = [self._call(stage, era)() for stage in drafting]
+                drafts = [self._run(stage, era) for stage in drafting]
             except Exception as error:
                 self._device.synchronize()
                 raise DraftError(error) from error
-            sample = self._call(checking, era)
-            return lambda: [*filter(None, drafts), chosen] if (chosen := sample()) else []
+            chosen = self._run(checking, era)
+            return [*filter(None, drafts), chosen] if chosen else []
 
         self.breakdown.add("schedule", start)
-        if not self.inline:
-            return self.thread.submit(lambda: begin()())
-        self.finish()
-        begun, choices = _finished(begin), Future[list[Chosen]]()
-        self._unfinished = lambda: _finished(lambda: begun.result()(), choices)
-        # The masks need the last step's tokens. Rather than wait for them, the loop goes on.
-        if not (self._step_is_queued and not begun.exception() and stages.result()[-1].guided):
-            self.finish()
-        return choices
-
-    def finish(self) -> None:
-        """Queue the sampling that `launch` may have put off."""
-        unfinished, self._unfinished = self._unfinished, None
-        if unfinished:
-            unfinished()
+        return _finished(run) if self.inline else self.thread.submit(run)
 
     def void_launched(self) -> None:
         """Steps that have been launched make no call and draw no token from now on. One that hangs
@@ -152,21 +138,18 @@ class Runner:
         sample = self._sampler(draws) if draws else None
         return _Stage(model.prepare(plan), sample, drawn, guided, plan.drafts)
 
-    def _call(self, stage: _Stage, era: int) -> Callable[[], Chosen | None]:
-        """Call its model, and give what samples from the logits."""
+    def _run(self, stage: _Stage, era: int) -> Chosen | None:
         if era != self._era:
-            return lambda: None
-        start, masks = time.perf_counter(), None
-        if stage.guided:
-            masks = self._masking.submit(self._masker.masks, stage.guided, stage.drafts)
-        logits = stage.call(self.table)
-        self.breakdown.add("call", start)
-        return lambda: self._sample(stage, logits, masks) if era == self._era else None
-
-    def _sample(self, stage: _Stage, logits: Array, masks: Future[Masks] | None) -> Chosen | None:
-        if not stage.sample:
             return None
-        start, allowed = time.perf_counter(), masks.result() if masks else None
+        start = time.perf_counter()
+        masks = self._begin_masks(stage.guided, stage.drafts) if stage.guided else None
+        try:
+            logits = stage.call(self.table)
+        finally:
+            start = self.breakdown.add("call", start)
+            allowed = masks() if masks else None
+        if not stage.sample or era != self._era:
+            return None
         chosen = stage.sample(self._checked(logits, len(stage.drawn)), self.table.ids, allowed)
         self.table.offer(stage.drawn, chosen.on_device)
         if stage.guided:
@@ -175,10 +158,14 @@ class Runner:
             # The next call needs these ids. Were the loop to wait for them too, it would wake
             # at the same moment and take the GIL.
             chosen.wait()
-            if stage.guided:
-                self._masker.read()  # Now, so that an idle engine holds none of Triton's memory.
+            self._masker.read()
         self.breakdown.add("sample", start)
         return chosen
+
+    def _begin_masks(self, rows: Sequence[GuidedRow], drafts: list[Draft]) -> Callable[[], Masks]:
+        """Called after a call that is only queued, they overlap the step with no other thread."""
+        work = functools.partial(self._masker.masks, rows, drafts)
+        return work if self._step_is_queued else self._masking.submit(work).result
 
     def _checked(self, logits: Array, rows: int) -> Array:
         if logits.shape != (expected := (rows, self.capacity.vocabulary)):
@@ -194,8 +181,8 @@ class Runner:
         return self._device.adopt(logits)
 
 
-def _finished(work: Callable[[], Any], future: Future[Any] | None = None) -> Future[Any]:
-    future = future or Future()
+def _finished(work: Callable[[], Any]) -> Future[Any]:
+    future: Future[Any] = Future()
     try:
         future.set_result(work())
     except Exception as error:

@@ -118,8 +118,8 @@ class _Chosen:
     kept: dict[int, Array]
 
     def wait(self) -> None:
-        if done := self.done:
-            done.synchronize()
+        if self.done:
+            self.done.synchronize()
             self.done = None
 
     def tokens(self) -> list[int]:
