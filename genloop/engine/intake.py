@@ -33,7 +33,7 @@ class Engine:
         tokenizer: Tokenizer,
         compiler: Compiler,
         policy: Policy,
-        speculator: Speculator | None = None,
+        speculator: Speculator | None,
     ) -> None:
         self._runner = runner
         self._tokenizer = tokenizer

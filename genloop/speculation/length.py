@@ -40,10 +40,8 @@ def best_lengths(chances: Sequence[list[float]], rows: int, room: int, costs: Co
         worth = best_rate * costs.row
         going_on = [i for i in going_on if depth < len(chances[i]) and chances[i][depth] > worth]
         going_on = going_on[: room - sum(counts)]
-        gain, cost = (
-            sum(chances[i][depth] for i in going_on),
-            costs.depth + len(going_on) * costs.row,
-        )
+        gain = sum(chances[i][depth] for i in going_on)
+        cost = costs.depth + len(going_on) * costs.row
         if gain <= best_rate * cost:
             break  # Deeper drafts are less likely still.
         for i in going_on:

@@ -1,7 +1,7 @@
 """Drafts from a smaller step model, which has a cache of its own.
 
 That cache is brought up to date only when a draft is wanted. So the model costs nothing while the
-batch is too large to draft for, and it delays no first token.
+batch is too large to draft for, and reads a prompt only after that stream's first token.
 """
 
 from collections import defaultdict
@@ -27,12 +27,10 @@ class ModelDrafter:
     def chances(self, sequence: Sequence) -> list[float]:
         odds = self._odds[sequence]
         odds.fade(_FADING)
-        if sequence not in self._shadows and len(self._shadows) == self._capacity.max_streams:
+        if sequence not in self._shadows and self._is_full:
             return []
-        chance, most = (
-            odds.chance,
-            min(MAX_DRAFT_TOKENS, self._capacity.max_context - sequence.computed),
-        )
+        chance = odds.chance
+        most = min(MAX_DRAFT_TOKENS, self._capacity.max_context - sequence.computed)
         return [chance**depth for depth in range(1, most + 1)]
 
     def draft(self, plan: Plan, counts: Mapping[Sequence, int]) -> Mapping[Sequence, int]:
@@ -58,21 +56,22 @@ class ModelDrafter:
             self._odds[sequence].note(index < accepted)
         shadow = self._shadows[sequence]
         shadow.computed = min(shadow.computed, sequence.computed)
-        self._trusted[sequence] = shadow.computed
 
     def release(self, sequence: Sequence) -> None:
         self._odds.pop(sequence, None)
         if shadow := self._shadows.pop(sequence, None):
-            if (trusted := self._trusted.pop(sequence, 0)) and self._prefix_cache:
-                self._blocks.remember(shadow.blocks, sequence.tokens[:trusted])
+            if self._prefix_cache:  # Drafts that were never settled lie past the known tokens.
+                self._blocks.remember(shadow.blocks, sequence.tokens[: shadow.computed])
             self._blocks.give_back(shadow.blocks)
 
     def start_over(self) -> None:
         self._blocks = BlockCache(self._capacity.blocks, self._capacity.block_size)
         self._shadows: dict[Sequence, Sequence] = {}
         """Each sequence as the draft model has it: the same tokens and slot, and other blocks."""
-        self._trusted: dict[Sequence, int] = {}
-        """How much of a shadow is known to hold no refuted draft."""
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self._shadows) == self._capacity.max_streams
 
     def _shadow(self, sequence: Sequence, drafts: int, plan: Plan) -> Sequence | None:
         """With the blocks for this many drafts, or None if there is no room."""
@@ -83,8 +82,7 @@ class ModelDrafter:
             shadow.blocks += [self._blocks.take_one() for _ in range(missing)]
             return shadow
         prefix = self._blocks.find(sequence.tokens[: sequence.computed - 1])
-        is_full = len(self._shadows) == self._capacity.max_streams
-        if is_full or not self._blocks.has_room(prefix, needed):
+        if self._is_full or not self._blocks.has_room(prefix, needed):
             return None
         blocks, copies = self._blocks.take(prefix, needed)
         plan.copies += copies

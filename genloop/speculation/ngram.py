@@ -65,11 +65,8 @@ class NgramDrafter:
 
     def draft(self, plan: Plan, counts: Mapping[Sequence, int]) -> Mapping[Sequence, int]:
         for sequence, count in counts.items():
-            tokens, source, unread = (
-                sequence.tokens,
-                self._echoes[sequence].source,
-                _unread(sequence),
-            )
+            tokens, unread = sequence.tokens, _unread(sequence)
+            source = self._echoes[sequence].source
             # A match that reaches the end of the text is a cycle, and goes round again.
             period = len(tokens) - source
             guesses = [tokens[source + i % period] for i in range(unread, unread + count)]

@@ -20,7 +20,7 @@ class Speculator:
         rows = sum(span.tokens for span in plan.spans)
         if (room := self.most_rows - rows) <= 0 or len(plan.spans) > MAX_DRAFTING_STREAMS:
             return
-        # A first token never waits for a draft.
+        # A sequence gets no drafts with its first token.
         decoding = [
             span.sequence
             for span in plan.spans
