@@ -20,7 +20,8 @@ from genloop.bench.target import Target
 from genloop.bench.workload import Lengths, Workload
 from genloop.client.prompts import Line
 from genloop.launcher.installation import Installation
-from genloop.launcher.launch import Served, choose_device, launch
+from genloop.launcher.launch import launch
+from genloop.launcher.served import Served, choose_device
 from genloop.protocol.limits import Limits
 from genloop.protocol.request import Chat
 from genloop.protocol.settings import Settings

@@ -13,7 +13,8 @@ import psutil
 import tritonclient.grpc as triton
 
 from genloop.launcher.installation import Installation
-from genloop.launcher.launch import Served, launch
+from genloop.launcher.launch import launch
+from genloop.launcher.served import Served
 
 CONFIG = """backend: "python" instance_group {{ kind: {kind} }}
 input {{ name: "go" data_type: TYPE_BOOL dims: 1 optional: true }}

@@ -8,7 +8,7 @@ from typing import Annotated, cast
 
 from typer import Option
 
-from genloop.launcher.launch import Served
+from genloop.launcher.served import Served
 from genloop.protocol.convention import Overrides
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import DeviceKind, Precision, Quantization

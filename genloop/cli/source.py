@@ -13,7 +13,8 @@ from genloop.cli.groups import Only
 from genloop.dialects.registry import DEFAULT_NAME
 from genloop.launcher.endpoints import Endpoints
 from genloop.launcher.installation import Installation
-from genloop.launcher.launch import Served, launch
+from genloop.launcher.launch import launch
+from genloop.launcher.served import Served
 from genloop.protocol.errors import SetupError
 from genloop.protocol.limits import Limits
 from genloop.protocol.settings import Settings

@@ -10,7 +10,7 @@ from genloop.cli import flags
 from genloop.cli.console import console, progress
 from genloop.cli.flags import BackendChoice, DeviceChoice, DtypeChoice, QuantizeChoice
 from genloop.cli.groups import Without
-from genloop.launcher.launch import choose_device, choose_precision
+from genloop.launcher.served import choose_device, choose_precision
 from genloop.protocol.convention import Overrides
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import Target

@@ -27,7 +27,7 @@ import served
 from contender import FAILED, Contender, Figures, Work
 from weights import SHAPES, write_checkpoint
 
-from genloop.launcher.launch import choose_device
+from genloop.launcher.served import choose_device
 
 CONTENDERS = {
     "bare": bare.step,

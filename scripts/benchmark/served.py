@@ -14,8 +14,9 @@ from client import Client
 from contender import Figures, Work, median_seconds
 
 from genloop.launcher.installation import Installation
-from genloop.launcher.launch import Served, launch
+from genloop.launcher.launch import launch
 from genloop.launcher.process import Server
+from genloop.launcher.served import Served
 from genloop.repository.cache import cached_export
 from genloop.repository.configs import Settings
 from genloop.repository.exports import link_repository

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from genloop import Client, SetupError
-from genloop.launcher.launch import Served, launch
+from genloop.launcher.launch import launch
+from genloop.launcher.served import Served
 from genloop.protocol.limits import Limits
 from genloop.protocol.settings import Settings
 from genloop.repository import source

@@ -7,7 +7,8 @@ import pytest
 
 from genloop import AsyncClient, Client
 from genloop.client.inspection import describe
-from genloop.launcher.launch import Served, launch
+from genloop.launcher.launch import launch
+from genloop.launcher.served import Served
 from genloop.protocol.settings import Settings
 from tests.served.test_doctor import doctor
 from tests.support.agreement import TEXT, check_alone_and_among_16

@@ -18,8 +18,9 @@ from tritonclient.utils import np_to_triton_dtype
 from genloop.gateway.hosting import run_gateway
 from genloop.launcher.endpoints import Endpoints, listen
 from genloop.launcher.installation import Installation
-from genloop.launcher.launch import Served, launch
+from genloop.launcher.launch import launch
 from genloop.launcher.process import run_server
+from genloop.launcher.served import Served
 from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
