@@ -132,6 +132,10 @@ class Triton:
     """The flags that say which tritonserver to start, and where it logs."""
 
     tritonserver: Tritonserver = None
+    backend_directory: Annotated[
+        Path | None,
+        Option(help="A folder of further Triton backends, such as onnxruntime or tensorrt."),
+    ] = None
     log_file: LogFile = None
 
 

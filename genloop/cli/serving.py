@@ -94,7 +94,7 @@ def serve(
 ) -> None:
     """Serve MODEL on Triton until Ctrl-C."""
     served = loading.served(model, replace(settings, gpus=flags.replica_gpus(gpus, replicas)))
-    installation = Installation.find(triton.tritonserver)
+    installation = Installation.find(triton.tritonserver, triton.backend_directory)
     supervisor = Supervisor(timeouts, progress)
     if ports.openai_port is None:
         openai.check_unused()

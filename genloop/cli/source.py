@@ -51,7 +51,7 @@ class ModelSource:
             limits = Limits(max_streams=streams)
             settings = replace(self.settings, name=name, limits=limits, frontends=1)
             served = replace(served, settings=settings)
-        installation = Installation.find(self.triton.tritonserver)
+        installation = Installation.find(self.triton.tritonserver, self.triton.backend_directory)
         endpoints, log = Endpoints(http=None, metrics=None), self.triton.log_file
         with launch(served, installation, endpoints, log, progress) as (server, names):
             if not names:

@@ -23,15 +23,21 @@ class Installation:
 
     binary: Path
     more_backends: Path | None = None
-    """A backend directory whose backends are added to the bundled server's."""
+    """A backend directory whose backends are added to the server's own, or replace them.
+
+    The bundled server keeps its own Python backend, whose stub matches this Python.
+    """
 
     @classmethod
-    def find(cls, given: Path | None = None) -> "Installation":
+    def find(cls, given: Path | None = None, more_backends: Path | None = None) -> "Installation":
         """Use the given binary, or else the one on PATH, or else the nvidia-pytriton wheel's."""
         found = shutil.which(given or "tritonserver")
         if given and not found:
             raise SetupError(f"{given} is not an executable file. Give the tritonserver binary.")
-        installation = cls(Path(found).resolve() if found else _bundled_binary())
+        if more_backends:
+            more_backends = more_backends.expanduser().absolute()
+            _check_backend_directory(more_backends)
+        installation = cls(Path(found).resolve() if found else _bundled_binary(), more_backends)
         if installation.is_bundled:
             installation._check_bundled()
         return installation
@@ -50,22 +56,9 @@ class Installation:
 
         Returns the start of the server's command line, and its environment.
         """
-        backends = self._root / "backends"
+        backends = self._link_backends(scratch / "backends")
         libraries = scratch / "lib"
         programs = scratch / "bin"
-        if self.is_bundled:
-            # The stub must sit beside the backend's library, and the wheel keeps it elsewhere.
-            files = [path for path in (backends / "python").iterdir() if path.is_file()]
-            backends = scratch / "backends"
-            for path in (*files, self._stubs / _PYTHON / _STUB):
-                _link(backends / "python" / path.name, path)
-            # This folder is on the stub's sys.path. The stub reads paths as ASCII, so without the
-            # link it would miss an editable install in a folder with any other character.
-            _link(backends / "python" / "genloop", Path(__file__).parents[1])
-            if self.more_backends:
-                for backend in self.more_backends.absolute().iterdir():
-                    if backend.name != "python":
-                        _link(backends / backend.name, backend)
         # Without this link, the stub silently takes another Python's library, or finds none.
         libpython = _libpython()
         if libpython:
@@ -87,6 +80,27 @@ class Installation:
         if backends.is_dir():
             command.append(f"--backend-directory={backends}")
         return command, environment
+
+    def _link_backends(self, links: Path) -> Path:
+        """Return the one backend directory that Triton takes, made in `links` if need be."""
+        own = self._root / "backends"
+        if not (self.is_bundled or self.more_backends):
+            return own
+        backends = {}
+        for folder in filter(None, (own, self.more_backends)):
+            backends |= {backend.name: backend for backend in folder.absolute().glob("*/")}
+        if self.is_bundled:
+            del backends["python"]
+            # The stub must sit beside the backend's library, and the wheel keeps it elsewhere.
+            files = [path for path in (own / "python").iterdir() if path.is_file()]
+            for path in (*files, self._stubs / _PYTHON / _STUB):
+                _link(links / "python" / path.name, path)
+            # This folder is on the stub's sys.path. The stub reads paths as ASCII, so without the
+            # link it would miss an editable install in a folder with any other character.
+            _link(links / "python" / "genloop", Path(__file__).parents[1])
+        for name, backend in backends.items():
+            _link(links / name, backend)
+        return links
 
     @property
     def _root(self) -> Path:
@@ -111,6 +125,21 @@ class Installation:
                 f"Triton needs libpython{_PYTHON}.so.1.0, which this Python lacks. Install it "
                 f"(apt install libpython{_PYTHON}), or use a Python built with --enable-shared."
             )
+
+
+def _check_backend_directory(folder: Path) -> None:
+    """Triton finds a backend as NAME/libtriton_NAME.so, or as NAME/model.py if it is in Python."""
+    if not folder.is_dir():
+        raise SetupError(f"--backend-directory {folder} is not a folder.")
+    if any(folder.glob("libtriton_*.so")):
+        raise SetupError(
+            f"--backend-directory {folder} is one backend. Give the folder that holds it."
+        )
+    if not any([*folder.glob("*/libtriton_*.so"), *folder.glob("*/model.py")]):
+        raise SetupError(
+            f"--backend-directory {folder} has no backend, such as "
+            "onnxruntime/libtriton_onnxruntime.so."
+        )
 
 
 def _bundled_binary() -> Path:
