@@ -1,5 +1,6 @@
 """A GPU as a device, through CuPy."""
 
+from collections.abc import Callable
 from typing import Any, Self
 
 import cupy
@@ -105,6 +106,18 @@ class CudaDevice:
     def pinned(self, size: int) -> NDArray[np.uint8]:
         """Host memory that a kernel can read and write at the same address, with no copy."""
         return np.frombuffer(cupy.cuda.alloc_pinned_memory(size), np.uint8, size)
+
+    def capture(self, queue_work: Callable[[], object]) -> Any:
+        """The CUDA graph of what `queue_work` queues, none of which runs now.
+
+        Other threads may go on using the GPU meanwhile.
+        """
+        self.stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+        try:
+            queue_work()
+        finally:
+            graph = self.stream.end_capture()
+        return graph
 
     def record_event(self) -> Event:
         return _CudaEvent(self.stream)

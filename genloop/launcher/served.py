@@ -1,6 +1,5 @@
 """What is to be served, and the repository that is made for it."""
 
-import shutil
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,8 +22,8 @@ from genloop.protocol.manifest import (
 )
 from genloop.protocol.settings import Settings
 from genloop.repository import exports
-from genloop.repository.attach import attach, link_onnx_file
 from genloop.repository.cache import Progress, cached_export
+from genloop.repository.onnx_file import host_onnx_file, host_standard_export
 
 
 @dataclass(frozen=True)
@@ -72,17 +71,9 @@ def make_repository(folder: Path, served: Served, device: DeviceKind, progress: 
             raise SetupError(
                 "An ONNX file has its own precision. Leave out --dtype and --quantize."
             )
-        settings.check_standard_graph()
-        if len(settings.gpus) > 1:
-            raise SetupError("An ONNX file is served by one replica. Give one GPU.")
+        settings.check_standard_graph(is_hosted=True)
         progress(f"Reading {path}")
-        link_onnx_file(path, folder, settings.step_name, device, settings.gpus[0])
-        if not (served.tokenizer or path.with_name("tokenizer.json").exists()):
-            raise SetupError(f"There is no tokenizer.json beside {path}. Give --tokenizer.")
-        tokenizer = served.tokenizer or str(path.absolute().parent)
-        attach(folder, settings.step_name, tokenizer, settings, served.overrides, device)
-        if settings.in_process:
-            shutil.rmtree(folder / settings.step_name)  # It holds only a config and a link.
+        host_onnx_file(path, folder, settings, device, served.tokenizer, served.overrides)
         return
     if served.tokenizer or served.overrides:
         raise SetupError("--tokenizer and --override are for an ONNX file, not a checkpoint.")
@@ -90,12 +81,16 @@ def make_repository(folder: Path, served: Served, device: DeviceKind, progress: 
     precision = choose_precision(device, served.precision, settings.gpus)
     target = Target(device, precision, backend, served.quantization)
     if target.standard:
-        settings.check_standard_graph()
+        settings.check_standard_graph(is_hosted=True)
         progress(
             f"ONNX Runtime {runtime_version()} is older than 1.32, so the standard graph is used. "
-            "It copies the whole cache through Triton at every step and has no CUDA graphs: "
-            "tokens come more slowly, and ever more so as the context grows."
+            "It copies the whole cache at every step and has no CUDA graphs: tokens come more "
+            "slowly, and ever more so as the context grows."
         )
+        host_standard_export(
+            cached_export(served.model, target, progress), folder, settings, device
+        )
+        return
     draft = cached_export(settings.draft_model, target, progress) if settings.draft_model else None
     export = cached_export(served.model, target, progress)
     exports.link_repository(export, folder, settings, draft)

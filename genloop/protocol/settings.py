@@ -147,12 +147,12 @@ class Settings:
             raise SetupError("sample_in can be step_model only with a step model, not a step_file.")
         return cls(in_process=in_process, limits=Limits.from_parameters(parameters), **values)
 
-    def check_standard_graph(self) -> None:
-        """Refuses the settings that need genloop's own graph."""
+    def check_standard_graph(self, is_hosted: bool = False) -> None:
+        """Refuses the settings that need genloop's own graph. A hosted graph has a worker."""
         needs = "genloop's own graph: a checkpoint, --backend python, and ONNX Runtime 1.32"
         if self.speculate:
             raise SetupError(f"--speculate needs {needs}.")
-        if self.sample_in == "step_model":
+        if self.sample_in == "step_model" and not is_hosted:
             raise SetupError(f"--sample-in step_model needs {needs}.")
 
     def check_device(self, device: DeviceKind, gpu_count: int | None = None) -> None:

@@ -58,10 +58,6 @@ def attach(
         convention = detect(step_name, callee, Overrides.from_parameters(overrides), size)
         capacity_for(convention, callee, settings.limits)
         parameters = settings.limits.to_parameters() | dict(overrides)
-        if settings.in_process:
-            assert graph, "Only an ONNX file is attached in process."
-            (version / configs.STEP_FOLDER).symlink_to(graph.parent.resolve())
-            step_name = graph.name
         text = configs.generation_config(
             settings, [step_name], device, parameters, gpus_of(config)[:1]
         )
@@ -69,15 +65,3 @@ def attach(
         if bundle:
             bundle_packages(version, device, "text", "configs")
     return convention
-
-
-def link_onnx_file(graph: Path, folder: Path, name: str, device: DeviceKind, gpu: int) -> None:
-    """Make `graph` the onnxruntime model `name` of the repository `folder`."""
-    with source.needs_export_extra():
-        from genloop.protocol.onnx_header import read_header
-
-    config = configs.native_config(name, read_header(graph), device, gpu, "onnxruntime", graph.name)
-    (folder / name).mkdir(parents=True)
-    # Link the graph's whole folder, because its weights may be in files beside it.
-    (folder / name / VERSION).symlink_to(graph.absolute().parent)
-    (folder / name / CONFIG_FILE).write_text(config, "utf-8")

@@ -93,6 +93,13 @@ def step_config(
     return as_text(_placed(_python_config(name, inputs, outputs, parameters), model.device, gpu))
 
 
+def onnx_step_config(name: str, parameters: Mapping[str, str], device: DeviceKind, gpu: int) -> str:
+    """A step model whose worker runs an ONNX file that is not genloop's own graph."""
+    inputs = {"describe": step_tensors.INPUTS["describe"], **step_tensors.WORKER_INPUTS}
+    config = _python_config(name, inputs, step_tensors.WORKER_OUTPUTS, parameters)
+    return as_text(_placed(config, device, gpu))
+
+
 def native_config(
     name: str, callee: Callee, device: DeviceKind, gpu: int, backend: Backend, file: str = ""
 ) -> str:

@@ -214,7 +214,7 @@ def _write_configs(folder: Path, settings: Settings) -> None:
         names = settings.step_names
         for name, gpu in zip(names, settings.gpus, strict=True):
             config = configs.native_config(name, callee, model.device, gpu, model.backend)
-            _write_replica(folder, names[0], name, config)
+            write_replica(folder, names[0], name, config)
     else:
         names = settings.step_names
         settings = replace(settings, sample_in=settings.sample_in or "step_model")
@@ -233,15 +233,15 @@ def _write_own_step_configs(folder: Path, settings: Settings, model: StepManifes
     for gpu, name, draft_name in replicas:
         called_draft = draft_name if has_worker else None
         config = configs.step_config(name, limits, model, gpu, has_worker, called_draft)
-        _write_replica(folder, settings.step_name, name, config)
+        write_replica(folder, settings.step_name, name, config)
         if draft_name:
             draft = read_manifest(_draft_folder(folder, settings), StepManifest)
             draft_limits = limits.for_draft_model(draft.context)
             config = configs.step_config(draft_name, draft_limits, draft, gpu)
-            _write_replica(folder, settings.draft_name, draft_name, config)
+            write_replica(folder, settings.draft_name, draft_name, config)
 
 
-def _write_replica(folder: Path, first_name: str, name: str, config: str) -> None:
+def write_replica(folder: Path, first_name: str, name: str, config: str) -> None:
     """Write a replica's config. Its version folder is a link to that of the first replica."""
     version = folder / name / VERSION
     if not version.exists():

@@ -118,10 +118,12 @@ class LocalWorkerSite:
         # The draft model first, since the other takes most of the memory that is left.
         if has_draft_model:
             self._connect_draft = runners.local_draft(instance, device)
-        graph = require_file(instance.folder, instance.parameters["step_file"])
+        name = instance.parameters["step_file"]
         if callee:
+            # Only ONNX Runtime can look for it, since the stub's Python reads paths as ASCII.
+            graph = instance.folder / name
             return runners.local_onnx_file(graph, callee, instance, tokenizer.size, device)
-        return runners.local_export(graph.parent, instance, device)
+        return runners.local_export(require_file(instance.folder, name).parent, instance, device)
 
     def _open_clients(
         self,
@@ -135,5 +137,7 @@ class LocalWorkerSite:
             self._connect_draft = runners.own_draft_model(instance, self._device, profile)
         self.client = StepClient(instance, "step_model", host_outputs)
         if callee:
-            return runners.deployed_model(self.client, callee, instance, tokenizer.size)
+            return runners.deployed_model(
+                self.client, callee, instance, tokenizer.size, self._device
+            )
         return runners.own_step_model(self.client, profile)

@@ -16,7 +16,7 @@ import msgspec
 from genloop.device.base import Array, Device
 from genloop.device.environment import check_in_place_attention, check_runtime
 from genloop.protocol.convention import Convention, Overrides, capacity_for, detect
-from genloop.protocol.errors import SetupError
+from genloop.protocol.errors import ModelError, SetupError
 from genloop.protocol.limits import Capacity, Limits
 from genloop.protocol.manifest import Callee, DeviceKind, StepManifest, read_manifest, require_file
 from genloop.protocol.profile import StepProfile
@@ -56,7 +56,7 @@ def own_step_model(client: StepClient, profile: StepProfile | None) -> ConnectPa
 
 
 def deployed_model(
-    client: StepClient, callee: Callee, instance: Instance, tokenizer_size: int
+    client: StepClient, callee: Callee, instance: Instance, tokenizer_size: int, device: Device
 ) -> Connect:
     """Any other model in the server, such as a TensorRT plan or one on a native backend."""
     from genloop.protocol.resolution import as_loaded  # It imports gRPC.
@@ -71,24 +71,30 @@ def deployed_model(
         client.note_traffic(inputs, answer)
         return answer
 
-    return _standard_runner(infer, convention, callee, instance)
+    return _standard_runner(infer, convention, callee, instance, device)
 
 
 def local_onnx_file(
     graph: Path, callee: Callee, instance: Instance, tokenizer_size: int, device: Device
 ) -> Connect:
-    """Any ONNX file, in this process."""
+    """Any ONNX file, in this process. Call this on the worker's thread."""
     check_runtime(_kind_of(device))
-    from genloop.worker.runtime.plain import PlainSession  # It needs what has just been checked.
+    from genloop.worker.runtime.plain import open_plain_session  # It needs what was just checked.
 
     convention = _detect(graph.name, callee, instance, tokenizer_size)
-    session = PlainSession(graph, instance.gpu)
+    session = open_plain_session(graph, device, repeats_shapes=bool(convention.caches))
 
     def infer(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        device.synchronize()  # The session has a CUDA stream of its own.
-        return session(inputs, convention.outputs)
+        try:
+            outputs = session(inputs, convention.outputs)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
+            raise ModelError(f"{graph.name} failed: {error}", graph.name) from error
+        if device.is_gpu and convention.caches:
+            # A step may make several calls, and each may overwrite the last one's outputs.
+            outputs[convention.logits] = outputs[convention.logits].copy()
+        return outputs
 
-    return _standard_runner(infer, convention, callee, instance)
+    return _standard_runner(infer, convention, callee, instance, device, is_async=device.is_gpu)
 
 
 def local_export(
@@ -146,8 +152,14 @@ def _detect(name: str, callee: Callee, instance: Instance, tokenizer_size: int) 
 
 
 def _standard_runner(
-    infer: Infer, convention: Convention, callee: Callee, instance: Instance
+    infer: Infer,
+    convention: Convention,
+    callee: Callee,
+    instance: Instance,
+    device: Device,
+    is_async: bool = False,
 ) -> Connect:
     capacity = capacity_for(convention, callee, Limits.from_parameters(instance.parameters))
-    kind = PastKvRunner if convention.caches else FullSequenceRunner
-    return functools.partial(kind.connect, infer, convention, capacity)
+    if convention.caches:
+        return lambda: PastKvRunner(infer, convention, capacity, device, is_async).connect()
+    return lambda: FullSequenceRunner(infer, convention, capacity).connect()

@@ -3,17 +3,24 @@
 import gc
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import triton_python_backend_utils as pb_utils
 
-from genloop.device.base import Array
+from genloop.device.base import Array, Device
 from genloop.device.environment import check_runtime
 from genloop.protocol import step_tensors
-from genloop.protocol.errors import GenloopError, SetupError
+from genloop.protocol.convention import Overrides
+from genloop.protocol.errors import (
+    GenerationError,
+    GenloopError,
+    InvalidRequestError,
+    ModelError,
+    SetupError,
+)
 from genloop.protocol.lease import Lease
 from genloop.protocol.limits import Limits
-from genloop.protocol.manifest import StepManifest, read_manifest
+from genloop.protocol.manifest import GenerationManifest, StepManifest, read_manifest
 from genloop.protocol.profile import StepProfile
 from genloop.text.tokenizer import Tokenizer
 from genloop.triton import runners
@@ -22,31 +29,28 @@ from genloop.triton.stream import error_response
 from genloop.triton.tensors import as_arrays, as_numpy, to_tensor
 from genloop.worker.checks import check_plan
 from genloop.worker.grammar.compiler import Compiler
+from genloop.worker.runners.base import ModelRunner
 from genloop.worker.runners.paged import PagedRunner
 from genloop.worker.worker import Worker, start_worker_thread
+
+if TYPE_CHECKING:
+    from genloop.worker.runtime.host import ExportedModel
 
 
 class StepModel:
     def initialize(self, args: dict[str, str]) -> None:
         with loading(args) as instance:
-            instance.check_parameters([*Limits.names(), "speculate"])
             if instance.replicas != 1:
                 raise SetupError(
                     f"{instance.name} must have exactly one instance, because the cache lives "
                     "there. In its instance_group, set count to 1 and name at most one GPU."
                 )
-            model = read_manifest(instance.folder, StepManifest)
-            check_runtime(model.device)
-            gpu = (instance.gpu or 0) if model.device == "cuda" else None
-            self._thread, self._device = start_worker_thread(gpu)
-            loading_graph = self._thread.submit(
-                runners.load_export, instance.folder, instance, self._device
-            )
-            self._host = loading_graph.result()
-            # Format 1 and a separate draft model have no such input, and only return logits.
             self._worker: Worker | None = None
-            if "plan" in instance.inputs:
-                self._start_worker(instance, model)
+            self._host: ExportedModel | None = None
+            if "file" in instance.parameters:
+                self._load_onnx_file(instance)
+            else:
+                self._load_export(instance)
         self._lease = Lease()
         gc.freeze()  # Otherwise each full collection would walk all that was imported.
 
@@ -63,12 +67,48 @@ class StepModel:
             self._compiler.close()
         exit_soon()
 
-    def _start_worker(self, instance: Instance, model: StepManifest) -> None:
-        device = self._device
-        has_draft_model = bool(instance.parameters.get("speculate"))
-        connect_draft = runners.own_draft_model(instance, device) if has_draft_model else None
-        self._compiler = Compiler(Tokenizer.for_step_model(instance.folder, model.end_ids))
-        runner = PagedRunner(self._host, self._host.capacity, is_async=device.is_gpu)
+    def _load_export(self, instance: Instance) -> None:
+        """genloop's own graph."""
+        instance.check_parameters([*Limits.names(), "speculate"])
+        model = read_manifest(instance.folder, StepManifest)
+        check_runtime(model.device)
+        gpu = (instance.gpu or 0) if model.device == "cuda" else None
+        self._thread, device = start_worker_thread(gpu)
+        host = self._thread.submit(runners.load_export, instance.folder, instance, device).result()
+        self._host = host
+        # Format 1 and a separate draft model have no such input, and only return logits.
+        if "plan" in instance.inputs:
+            has_draft_model = bool(instance.parameters.get("speculate"))
+            connect_draft = runners.own_draft_model(instance, device) if has_draft_model else None
+            tokenizer = Tokenizer.for_step_model(instance.folder, model.end_ids)
+            runner = PagedRunner(host, host.capacity, is_async=device.is_gpu)
+            self._start_worker(runner, device, tokenizer, connect_draft)
+
+    def _load_onnx_file(self, instance: Instance) -> None:
+        """Any other graph. Its cache stays with the worker, and so never passes through Triton."""
+        instance.check_parameters([*Limits.names(), *Overrides.names(), "file"])
+        model = read_manifest(instance.folder, GenerationManifest)
+        assert model.callee
+        check_runtime("cpu" if instance.gpu is None else "cuda")
+        graph = instance.folder / instance.parameters["file"]
+        tokenizer = Tokenizer.for_step_model(instance.folder, model.end_ids)
+        self._thread, device = start_worker_thread(instance.gpu)
+        arguments = (graph, model.callee, instance, tokenizer.size, device)
+        connect = self._thread.submit(runners.local_onnx_file, *arguments).result()
+        try:
+            runner = self._thread.submit(connect).result()
+        except (ModelError, GenerationError) as error:
+            raise SetupError(str(error)) from error
+        self._start_worker(runner, device, tokenizer)
+
+    def _start_worker(
+        self,
+        runner: ModelRunner,
+        device: Device,
+        tokenizer: Tokenizer,
+        connect_draft: runners.ConnectPaged | None = None,
+    ) -> None:
+        self._compiler = Compiler(tokenizer)
         self._worker = Worker(
             runner, device, self._thread, self._compiler, StepProfile(), connect_draft
         )
@@ -82,12 +122,14 @@ class StepModel:
         self._lease.check(request.request_id())
         if self._worker and "plan" in inputs:
             plan = step_tensors.decode_plan(as_numpy(inputs["plan"]))
-            check_plan(plan, self._host.capacity)
+            check_plan(plan, self._worker.info.capacity)
             return _tensors(step_tensors.encode_reply(self._worker.execute(plan)), requested)
         return self._thread.submit(self._compute_logits, request).result()
 
     def _describe(self) -> dict[str, Array]:
-        described = {"capacity": step_tensors.encode_json(self._host.capacity)}
+        described = {}
+        if self._host:
+            described["capacity"] = step_tensors.encode_json(self._host.capacity)
         if self._worker:
             described["worker"] = step_tensors.encode_json(self._worker.info)
         return described
@@ -97,6 +139,8 @@ class StepModel:
 
         Triton copies the logits before it makes the next call, which overwrites them.
         """
+        if not self._host:
+            raise InvalidRequestError("a step of an ONNX file needs a plan")
         start = time.perf_counter()
         requested = request.requested_output_names()
         # Held to the end, since dropping a device input waits for the GPU.

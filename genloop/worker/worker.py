@@ -61,7 +61,7 @@ class Worker:
         self.info = WorkerInfo(
             capacity=runner.capacity,
             is_paged=runner.is_paged,
-            runs_ahead=runner.is_paged and (device.is_gpu or runner.is_async),
+            runs_ahead=device.is_gpu or runner.is_async,
             max_steps=MAX_STEPS if runner.is_async else 1,
             on_gpu=device.is_gpu,
         )

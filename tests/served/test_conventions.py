@@ -56,6 +56,12 @@ def check_on_the_device(server):
     assert metric(server, "genloop_host_fallbacks_total") == 0
 
 
+def samples_in_step_model(server):
+    """Only plans and ids then cross BLS."""
+    [answer] = infer(server, describe=True)
+    return json.loads(answer["text_output"][0])["samples_in_step_model"]
+
+
 @pytest.fixture(scope="module")
 def distilgpt2():
     return source.fetch("distilbert/distilgpt2")
@@ -92,6 +98,17 @@ async def test_tiny_graphs_with_each_signature(tiny, tmp_path, device, flavour):
     with launch(served, installation()) as (server, _):
         await check_alone_and_among_16(server, checkpoint, device)
         assert ("only streams of equal length" in server.log.read_text()) == ("ignore" in flavour)
+        assert samples_in_step_model(server)
+
+
+@pytest.mark.parametrize("flavour", ["optimum", "genai"])
+async def test_a_past_that_crosses_bls(tiny, tmp_path, device, flavour):
+    graph = write_graph(tiny(), flavour, tmp_path / "model.onnx", device)
+    settings = Settings(sample_in="generation_model")
+    served = Served(str(graph), settings, device=device, tokenizer=str(tiny()))
+    with launch(served, installation()) as (server, _):
+        await check_alone_and_among_16(server, tiny(), device, shrink=2)
+        assert not samples_in_step_model(server)
         if device == "cuda":
             check_on_the_device(server)
 
@@ -152,7 +169,7 @@ def test_an_old_runtime_gets_the_standard_graph_and_is_told_the_cost(tiny, monke
     said, served = [], Served(str(tiny()), device="cpu")
     with launch(served, installation(), progress=said.append) as (server, _):
         assert Client(server.url).generate("a", min_tokens=16).finish_reason == "length"
-        assert b"past.0" in infer(server, describe=True)[0]["text_output"][0]
+        assert samples_in_step_model(server)
     assert "1.26.0 is older than 1.32, so the standard graph is used. It copies" in said[0]
 
 

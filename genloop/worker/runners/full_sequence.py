@@ -33,13 +33,11 @@ class FullSequenceRunner:
         self._convention = convention
         self.capacity = capacity
 
-    @classmethod
-    def connect(cls, infer: Infer, convention: Convention, capacity: Capacity) -> Self:
-        """Make a runner, and call the model once to learn its vocabulary."""
-        runner = cls(infer, convention, capacity)
-        logits = runner._call(np.zeros((1, convention.fixed_length or 2), np.int32), [2])
-        runner.capacity = replace(capacity, vocabulary=logits.shape[1])
-        return runner
+    def connect(self) -> Self:
+        """Call the model once, to learn its vocabulary."""
+        logits = self._call(np.zeros((1, self._convention.fixed_length or 2), np.int32), [2])
+        self.capacity = replace(self.capacity, vocabulary=logits.shape[1])
+        return self
 
     def forward(self, step: Step, table: TokenTable) -> Array:
         all_spans = step.spans

@@ -1,24 +1,22 @@
-"""Runs a model that takes its KV cache as past tensors and returns it as present tensors.
-
-The cache travels with every call, and stays on whichever device the server returns it on.
-"""
+"""Runs a model that takes its KV cache as past tensors and returns it as present tensors."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from genloop.device.arrays import is_on_gpu, module_of, to_host
-from genloop.device.base import Array
+from genloop.device.arrays import to_host
+from genloop.device.base import Array, Device
 from genloop.protocol.convention import Convention
 from genloop.protocol.errors import GenerationError, ModelError
 from genloop.protocol.limits import Capacity
 from genloop.protocol.tensor import NUMPY_TYPES
 from genloop.worker.runners.base import Infer
 from genloop.worker.runners.padded import batches, in_step_order, pick_logits, token_inputs
+from genloop.worker.runners.past_cache import Move, PastCache
 from genloop.worker.step import Span, Step
 from genloop.worker.token_table import TokenTable
 
@@ -27,68 +25,87 @@ log = logging.getLogger(__name__)
 # How far padding may move the logits, as a fraction of their standard deviation. Padding on the
 # wrong side moves them by tens of percent.
 _TOLERANCE = {"FP32": 0.003, "FP16": 0.02, "BF16": 0.06}
-
-
-@dataclass(eq=False, frozen=True)
-class _Present:
-    """The cache that one call returned: `[batch, heads, width, head size]` tensors by past name."""
-
-    tensors: dict[str, Array]
-    batch: int
-    width: int
+_NARROWEST = 64
 
 
 class _Row(NamedTuple):
-    """Where one sequence's cache is."""
+    """A sequence in a call: its slot, and how many of its tokens are in the cache."""
 
-    present: _Present
-    batch_index: int
+    slot: int
     length: int
 
 
+class _Present(NamedTuple):
+    rows: list[_Row]
+    width: int
+    tensors: dict[str, Array]
+
+
 class PastKvRunner:
-    """Spreads a step over calls of the model, and keeps each sequence's cache between steps.
+    """Spreads a step over calls of the model, and keeps each sequence's cache between them.
 
     Decoding sequences share a call. A prompt gets calls of its own, because those need no padding,
     and every exporter's attention accepts only that form.
 
-    While the batch is unchanged, each call's present tensors are the next call's past, uncopied.
+    On a GPU, a decoding call's rows and columns are padded to round sizes. Shapes then repeat, so
+    the model's host can replay a CUDA graph.
     """
 
     is_paged = False
-    is_async = False
 
-    def __init__(self, infer: Infer, convention: Convention, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        infer: Infer,
+        convention: Convention,
+        capacity: Capacity,
+        device: Device,
+        is_async: bool = False,
+    ) -> None:
         self._infer = infer
         self._convention = convention
         self._padding = convention.padding
-        self._rows: dict[int, _Row] = {}
-        """Each sequence's cache, by slot."""
+        self._cache = PastCache(device, capacity)
+        self._last: _Present | None = None
         self.capacity = capacity
+        self.is_async = is_async
 
-    @classmethod
-    def connect(cls, infer: Infer, convention: Convention, capacity: Capacity) -> Self:
-        """Make a runner, and try the model to learn its vocabulary and its padding side."""
-        runner = cls(infer, convention, capacity)
-        logits, [short] = runner._call([], np.array([[3, 1, 2]], np.int32))
-        runner.capacity = replace(capacity, vocabulary=logits.shape[1])
-        if not runner._padding:
-            runner._find_padding(short)
-        return runner
+    def connect(self) -> Self:
+        """Try the model, to learn its vocabulary and its padding side."""
+        logits = self._call([_Row(0, 0)], np.array([[3, 1, 2]], np.int32))
+        self.capacity = replace(self.capacity, vocabulary=logits.shape[1])
+        if not self._padding:
+            self._find_padding(short=_Row(0, 3))
+        return self
 
     def forward(self, step: Step, table: TokenTable) -> Array:
         all_spans = step.spans
         results = []
         for spans in self._group(all_spans):
-            ids = table.gather_runs([(span.slot, span.start, span.tokens) for span in spans])
-            past = [self._rows[span.slot] for span in spans if span.start]
-            logits, rows = self._call(past, ids.reshape(len(spans), -1))
-            self._rows |= zip((span.slot for span in spans), rows, strict=True)
-            results.append((spans, logits))
+            # The spare rows of a rounded batch repeat its last.
+            called = spans + [spans[-1]] * (self._batch_size(len(spans)) - len(spans))
+            ids = table.gather_runs([(span.slot, span.start, span.tokens) for span in called])
+            rows = [_Row(span.slot, span.start) for span in called]
+            logits = self._call(rows, ids.reshape(len(rows), -1))
+            results.append((spans, logits[: len(spans)]))
         return in_step_order(all_spans, results)
 
     def release(self, slot: int) -> None:
-        self._rows.pop(slot, None)
+        """The slot's next sequence overwrites its row."""
+
+    @property
+    def _rounds_shapes(self) -> bool:
+        return self._cache.is_on_gpu and self._padding in ("left", "right")
+
+    def _batch_size(self, rows: int) -> int:
+        limit = min(self.capacity.max_streams, self._convention.max_batch or rows * 2)
+        return _rounded(rows, limit) if self._rounds_shapes else rows
+
+    def _width(self, rows: list[_Row], tokens: int) -> int:
+        """The columns of a call's mask and present."""
+        longest = max(row.length for row in rows)
+        if longest and tokens == 1 and self._rounds_shapes:
+            return _rounded(max(longest + 1, _NARROWEST), self.capacity.max_context)
+        return longest + tokens
 
     def _group(self, spans: list[Span]) -> Iterator[list[Span]]:
         decoding = defaultdict(list)
@@ -102,21 +119,18 @@ class PastKvRunner:
         for alike in decoding.values():
             yield from batches(alike, self._convention.max_batch)
 
-    def _call(self, past: list[_Row], ids: Array) -> tuple[Array, list[_Row]]:
-        """Call the model, and return each row's last logits and its extended cache.
-
-        `past` is empty at the start of a prompt.
-        """
+    def _call(self, rows: list[_Row], ids: Array) -> Array:
+        """Call the model, extend the cache, and return each row's last logits."""
         convention = self._convention
         batch, tokens = ids.shape
-        lengths = np.array([row.length for row in past] or [0])[:, None]
-        width = int(lengths.max()) + tokens
+        lengths = np.array([row.length for row in rows])[:, None]
+        width = self._width(rows, tokens)
         columns = np.arange(width)
         mask = (columns if self._padding == "right" else columns[::-1]) < lengths + tokens
         inputs = token_inputs(convention, ids, mask, lengths + np.arange(tokens))
         if convention.cache_switch:
-            inputs[convention.cache_switch] = np.array([bool(past)])
-        outputs = self._infer(inputs | self._past_tensors(past, width - tokens))
+            inputs[convention.cache_switch] = np.array([width > tokens])
+        outputs = self._infer(inputs | self._past(rows, width - tokens))
 
         tensors = {name: outputs[present] for name, present in convention.caches.items()}
         for name, tensor in tensors.items():
@@ -125,39 +139,30 @@ class PastKvRunner:
                     f"{convention.caches[name]} has the shape {tensor.shape}; expected a batch of "
                     f"{batch} and the past with the new tokens, {width} in all"
                 )
-        present = _Present(tensors, batch, width)
-        rows = [_Row(present, i, int(length) + tokens) for i, length in enumerate(lengths[:, 0])]
-        return pick_logits(outputs[convention.logits], ids, [tokens - 1] * batch), rows
+        moves = [
+            Move(index, self._first_column(length, width - tokens) + length, slot, length, tokens)
+            for index, (slot, length) in enumerate(dict.fromkeys(rows))
+        ]
+        self._cache.store(tensors, moves)
+        if not self._rounds_shapes:
+            extended = [_Row(slot, length + tokens) for slot, length in rows]
+            self._last = _Present(extended, width, tensors)
+        return pick_logits(outputs[convention.logits], ids, [tokens - 1] * batch)
 
-    def _past_tensors(self, rows: list[_Row], width: int) -> dict[str, Array]:
-        if not rows:
+    def _past(self, rows: list[_Row], width: int) -> dict[str, Array]:
+        last, self._last = self._last, None
+        if not width:
             return {name: self._empty_past(name) for name in self._convention.caches}
-        first = rows[0].present
-        places = [(row.present, row.batch_index) for row in rows]
-        is_same_batch = places == [(first, i) for i in range(first.batch)]
-        if is_same_batch and first.width == width:
-            return first.tensors
+        if last and (last.rows, last.width) == (rows, width):
+            return last.tensors  # The batch is unchanged, so nothing needs copying.
+        moves = [
+            Move(slot, 0, index, self._first_column(length, width), length)
+            for index, (slot, length) in enumerate(rows)
+        ]
+        return self._cache.gather(moves, width)
 
-        # Sequences have joined or left, so copy their rows from the calls that last computed them.
-        moves: dict[_Present, list[tuple[int, int]]] = defaultdict(list)
-        for index, row in enumerate(rows):
-            moves[row.present].append((row.batch_index, index))
-        past = {
-            name: module_of(like).zeros(
-                (len(rows), like.shape[1], width, like.shape[3]), like.dtype
-            )
-            for name, like in first.tensors.items()
-        }
-        for present, pairs in moves.items():
-            kept = min(width, present.width)
-            columns = slice(kept) if self._padding == "right" else slice(-kept, None)
-            for source, target in _as_slices(pairs):
-                for name, tensor in past.items():
-                    part = present.tensors[name][source, :, columns]
-                    tensor[target, :, columns] = (
-                        module_of(tensor).asarray(part) if is_on_gpu(tensor) else to_host(part)
-                    )
-        return past
+    def _first_column(self, length: int, width: int) -> int:
+        return 0 if self._padding == "right" else width - length
 
     def _empty_past(self, name: str) -> Array:
         dtype, (_, heads, _, size) = self._convention.inputs[name]
@@ -173,16 +178,14 @@ class PastKvRunner:
 
         def two_steps(rows: list[_Row]) -> Array:
             for token in (4, 5):
-                logits, rows = self._call(rows, np.full((len(rows), 1), token, np.int32))
+                logits = self._call(rows, np.full((len(rows), 1), token, np.int32))
+                rows = [_Row(slot, length + 1) for slot, length in rows]
             return to_host(logits)[-1].astype(np.float32)
 
-        length = min(24, self.capacity.max_context - 2)
-        if (
-            length > short.length
-            and self._convention.max_batch != 1
-            and self.capacity.max_streams > 1
-        ):
-            _, [long] = self._call([], np.arange(length, dtype=np.int32)[None] % 10)
+        long = _Row(1, min(24, self.capacity.max_context - 2))
+        can_batch = self._convention.max_batch != 1 and self.capacity.max_streams > 1
+        if long.length > short.length and can_batch:
+            self._call([_Row(long.slot, 0)], np.arange(long.length, dtype=np.int32)[None] % 10)
             alone = two_steps([short])
             dtype = self._convention.inputs[next(iter(self._convention.caches))].dtype
             for side in ("left", "right"):
@@ -199,12 +202,7 @@ class PastKvRunner:
         self._padding = "none"
 
 
-def _as_slices(pairs: list[tuple[int, int]]) -> Iterator[tuple[slice, slice]]:
-    """Turn (source, target) rows into slices, merging rows that are adjacent on both sides."""
-    first = 0
-    for end in range(1, len(pairs) + 1):
-        source, target = pairs[first]
-        count = end - first
-        if end == len(pairs) or pairs[end] != (source + count, target + count):
-            yield slice(source, source + count), slice(target, target + count)
-            first = end
+def _rounded(size: int, limit: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, which wastes a third at most."""
+    step = 1 << max((size - 1).bit_length() - 2, 0)
+    return min(-(-size // step) * step, limit)

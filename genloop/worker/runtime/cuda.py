@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from genloop.device.base import Array, Ints
 from genloop.device.capability import precision_for
@@ -15,11 +14,10 @@ from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import StepManifest
 from genloop.worker.runtime import sizing
 from genloop.worker.runtime.layout import Layout, by_span, by_token
-from genloop.worker.runtime.session import exported_graph, open_session
+from genloop.worker.runtime.session import NO_GRAPH, exported_graph, open_session, run_options
 from genloop.worker.runtime.spans import Spans
 
 _ONNX_TYPES = {"fp16": 10, "bf16": 16}
-_NO_GRAPH = -1
 # For activations, and for the generation model, which may not have loaded yet.
 _RESERVED_BYTES = 1 << 30
 # Past this context, attention splits a stream's keys across thread blocks. That is chosen at
@@ -87,7 +85,7 @@ class CudaRuntime:
             run = self._graphs[batch_size, context]
         else:
             layout = self._eager_layout(spans, context)
-            run = self._prepare(self._eager_binding, layout, context, _NO_GRAPH)
+            run = self._prepare(self._eager_binding, layout, context, NO_GRAPH)
         self._device.copy(run.input_ids, self._device.adopt(input_ids))
         self._run(run, layout)
         return run.logits[: spans.logits.sum()]
@@ -137,10 +135,7 @@ class CudaRuntime:
         shape = (len(layout["logit_rows"]), self._model.vocabulary)
         logits = self._logits if shape[0] <= len(self._logits) else device.empty(shape, np.float16)
         binding.bind_output("logits", "cuda", device.index, np.float16, shape, logits.data.ptr)
-        options = onnxruntime.RunOptions()
-        options.add_run_config_entry("gpu_graph_id", str(graph_id))
-        options.add_run_config_entry("disable_synchronize_execution_providers", "1")
-        return _Run(binding, options, input_ids, buffer, logits)
+        return _Run(binding, run_options(graph_id), input_ids, buffer, logits)
 
     def _bind_cache(self) -> Any:
         """A new binding in which each cache output is its input's memory."""
@@ -157,7 +152,7 @@ class CudaRuntime:
         blocks = np.full((1, -(-tokens // self.capacity.block_size)), self._spare_block, np.int32)
         start, count, one = np.array([[0], [tokens], [1]], np.int32)
         layout = self._eager_layout(Spans(start, count, one, blocks), tokens)
-        self._run(self._prepare(self._eager_binding, layout, tokens, _NO_GRAPH), layout)
+        self._run(self._prepare(self._eager_binding, layout, tokens, NO_GRAPH), layout)
         self.copy(np.array([[self._spare_block, 0, 2]], np.int32))  # CuPy compiles its kernels.
         for batch_size in reversed(self._batch_sizes):
             for context in self._contexts:

@@ -12,6 +12,8 @@ from genloop.protocol.limits import Capacity
 from genloop.protocol.manifest import GRAPH_FILE, WEIGHTS_FILE, require_file
 from genloop.worker.runtime.spans import Spans
 
+NO_GRAPH = -1
+
 
 class Runtime(Protocol):
     """Runs an exported graph on one kind of device, and owns its KV cache."""
@@ -31,6 +33,14 @@ class Runtime(Protocol):
 def exported_graph(folder: Path) -> Path:
     require_file(folder, WEIGHTS_FILE)
     return require_file(folder, GRAPH_FILE)
+
+
+def run_options(graph_id: int) -> Any:
+    """For a run that only queues its work on the GPU, under one of the session's CUDA graphs."""
+    options = onnxruntime.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph_id))
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+    return options
 
 
 def open_session(
