@@ -88,6 +88,9 @@ def _flags(annotation: Any) -> Iterator[inspect.Parameter]:
 
 def _flag_of_setting(name: str, setting: Setting, default: object) -> inspect.Parameter:
     flag, kind = flag_of(name), setting.kind
+    if setting.repeated_flag:
+        repeated = Option(setting.repeated_flag, metavar=kind.metavar, help=setting.help)
+        return _parameter(name, Annotated[list[str] | None, repeated], None)
     if kind is SWITCH:
         spelling = f"{flag}/--no-{flag.removeprefix('--')}" if default else flag
         return _parameter(name, Annotated[bool, Option(spelling, help=setting.help)], default)
@@ -111,7 +114,9 @@ def _value(name: str, annotation: Any, given: Mapping[str, Any]) -> Any:
     for field in _offered_fields(annotation):
         value = _value(field.name, field.type, given)
         setting = setting_of(field)
-        if setting and value is not None:
+        if setting and setting.repeated_flag:
+            value = setting.parse_items(setting.repeated_flag, value or ())
+        elif setting and value is not None:
             value = setting.kind.parse(flag_of(field.name), str(value))
         values[field.name] = value
     group = _split(annotation)[0]

@@ -17,6 +17,7 @@ from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
 from genloop.repository import exports, source
 from genloop.repository.attach import attach as attach_model
+from genloop.repository.processors import check_processors
 from genloop.repository.scratch import reserved
 
 # An attached model calls a graph that genloop did not export, and these settings need its own.
@@ -47,6 +48,7 @@ def export(
     precision = dtype.precision or choose_precision(kind, None, settings.gpus)
     target = Target(kind, precision, backend.value, quantize.quantization)
     settings.check_device(kind)
+    check_processors(settings.logits_processors)
     names = [settings.name]
     if not settings.in_process:
         names += settings.step_names + settings.draft_names
@@ -78,6 +80,7 @@ def attach(
     """Add a generation model beside STEP_MODEL, and change nothing else."""
     name = settings.name
     overrides = Overrides.parse(override or [])
+    check_processors(settings.logits_processors)
     if not directory.is_dir():
         raise SetupError(f"{directory} is not a folder. Give the repository that has {step_model}.")
     with reserved(directory, [name]):

@@ -45,6 +45,7 @@ class SamplingOptions(TypedDict, total=False):
     logit_bias: Mapping[int, float]
     bad_words: str | Sequence[str]
     structured_outputs: Mapping[str, Any] | None
+    extra_args: Mapping[str, Any] | None
     schema: Mapping[str, Any] | type | None
 
 

@@ -12,6 +12,7 @@ import msgspec
 
 from genloop.dialects.structure import parse_structure
 from genloop.protocol.errors import InvalidRequestError
+from genloop.protocol.processors import check_extra_args
 from genloop.protocol.request import (
     MAX_BAD_WORDS,
     MAX_BIASES,
@@ -88,11 +89,7 @@ def convert(name: str, value: object, kind: Any) -> Any:
 
     "8" is a number, "false" is false, and a single item is a list of one.
     """
-    loose = value
-    if typing.get_origin(kind) is dict and isinstance(value, str):
-        # Over HTTP, a parameter can only be a scalar.
-        with contextlib.suppress(ValueError, RecursionError):
-            loose = json.loads(value)
+    loose = _from_json_text(value) if typing.get_origin(kind) is dict else value
     check_count(name, loose)
     if typing.get_origin(kind) is tuple:
         loose = [item for item in (value if isinstance(value, list) else [value]) if item != ""]
@@ -113,7 +110,17 @@ def check_count(name: str, value: object) -> None:
         raise InvalidRequestError(f"{name} has {len(value)} items; the limit is {_MAX_ITEMS[name]}")
 
 
+def _from_json_text(value: object) -> object:
+    """Over HTTP, a parameter can only be a scalar, so an object arrives as its JSON."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
 def _parse_option(name: str, value: object) -> Any:
+    if name == "extra_args":
+        return check_extra_args(name, _from_json_text(value))
     if name == "structured_outputs":
         return parse_structure(value)
     if name == "logprobs" and isinstance(value, bool | str):

@@ -15,7 +15,12 @@ from genloop.frontend.output_state import OutputState
 from genloop.frontend.prompt import Prompt, prepare
 from genloop.frontend.sender import Sender, Sink, Stream
 from genloop.frontend.size import is_large
-from genloop.protocol.errors import GenerationError, GenloopError, UnavailableError
+from genloop.protocol.errors import (
+    GenerationError,
+    GenloopError,
+    InvalidRequestError,
+    UnavailableError,
+)
 from genloop.protocol.messages import Abort, Add, EngineHandle, EngineOutputs, GrammarRequest
 from genloop.protocol.profile import StepProfile
 from genloop.protocol.request import Request
@@ -163,6 +168,10 @@ class Frontend:
         self._check_running()
         if time.perf_counter() - ticket.taken_at > self._settings.queue_timeout:
             raise self._settings.queue_timeout_error()  # It was behind other large requests.
+        if request.options.extra_args and not self._engine.worker_info.logits_processors:
+            raise InvalidRequestError(
+                "extra_args (vllm_xargs) are for logits processors, and this model has none"
+            )
         return prepare(request, self._tokenizer, self._capacity)
 
     def _messages(self, request: Request, prompt: Prompt, ticket: Ticket) -> list[Add]:
@@ -182,6 +191,7 @@ class Frontend:
                 bad_sequences=prompt.bad_sequences,
                 return_logits=request.return_logits,
                 return_device_ids=request.return_token_ids and self._device_ids,
+                is_probe=request.is_probe,
             )
             messages.append(
                 Add(

@@ -59,7 +59,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "return_tokens_as_token_ids": (False,),
     "return_prompt_text": (False,),
     "kv_transfer_params": (),
-    "vllm_xargs": ({},),
     # Those of transformers and of other servers
     "do_sample": (True,),
     "num_beams": (1,),
@@ -105,19 +104,20 @@ _OTHER_NAMES = {
     "stop_sequences": "stop",
     "stop_words": "stop",
     "no_stop_trim": "include_stop_str_in_output",
+    "extra_args": "vllm_xargs",
     "system": "a system message",
     "enable_thinking": "chat_template_kwargs",
     "extra_body": "its keys in the body itself",
     "sampling_params": "its keys in the body itself",
     "sampling_parameters": "its keys in the body itself",
 }
-_OPTIONS = frozenset((*options.TYPES, *options.UNSUPPORTED, "best_of"))
+_OPTIONS = frozenset((*options.TYPES, *options.UNSUPPORTED, "best_of")) - {"extra_args"}
 # The keys that the gateway reads itself, on one route or on both.
 _ROUTE_KEYS = frozenset(
     (
         *("model", "stream", "stream_options", "max_completion_tokens", "response_format"),
         *("prompt", "echo", "messages", "top_logprobs", "chat_template_kwargs"),
-        *("add_generation_prompt", "continue_final_message"),
+        *("add_generation_prompt", "continue_final_message", "vllm_xargs"),
     )
 )
 _BODY_KEYS = _OPTIONS | _ROUTE_KEYS

@@ -10,6 +10,7 @@ from genloop.dialects.messages import parse_messages
 from genloop.dialects.structure import from_response_format
 from genloop.gateway.keys import UnknownKeys, check_key_count
 from genloop.protocol.errors import InvalidRequestError
+from genloop.protocol.processors import check_extra_args
 from genloop.protocol.request import MAX_LOGPROBS, MAX_N, Options
 
 _MAX_OPTION_CHARACTERS = 1 << 20
@@ -84,6 +85,8 @@ def _check_options(given: dict[str, Any], is_chat: bool) -> Options:
     if "max_completion_tokens" in given:
         limit = options.convert("max_completion_tokens", given.pop("max_completion_tokens"), int)
         given["max_tokens"] = limit
+    if "vllm_xargs" in given:
+        given["extra_args"] = check_extra_args("vllm_xargs", given.pop("vllm_xargs"))
     structure = from_response_format(given.pop("response_format", {"type": "text"}))
     if structure:
         if "structured_outputs" in given:

@@ -9,7 +9,7 @@ That gives it the flag `--max-queue` and the config parameter `max_queue`, which
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, Self, get_args
 
@@ -94,6 +94,16 @@ class Setting:
     _: KW_ONLY
     has_flag: bool = True
     has_parameter: bool = True
+    repeated_flag: str | None = None
+    """For a tuple, the flag that gives one item. The parameter has the items between commas."""
+
+    def parse_items(self, name: str, texts: Iterable[str]) -> tuple[Any, ...]:
+        return tuple(self.kind.parse(name, text) for text in texts)
+
+    def parse_parameter(self, name: str, text: str) -> Any:
+        if self.repeated_flag:
+            return self.parse_items(name, filter(None, map(str.strip, text.split(","))))
+        return self.kind.parse(name, text)
 
 
 def setting_of(field: dataclasses.Field[Any]) -> Setting | None:
@@ -120,6 +130,8 @@ def spell(value: object) -> str:
             return str(value).lower()
         case float():
             return str(value).removesuffix(".0")
+        case tuple():
+            return ",".join(map(spell, value))
     return str(value)
 
 
@@ -131,18 +143,21 @@ def read_parameters(group: Any, parameters: Mapping[str, str]) -> dict[str, Any]
     """The values of those of a dataclass's settings that are among a config's parameters."""
     settings = settings_of(group)
     return {
-        name: settings[name].kind.parse(name, parameters[name])
+        name: settings[name].parse_parameter(name, parameters[name])
         for name in parameter_names(group)
         if name in parameters
     }
 
 
 def write_parameters(group: Any) -> dict[str, str]:
-    """A dataclass's settings as config parameters. None is left out where "auto" cannot say it."""
+    """A dataclass's settings as config parameters.
+
+    An empty tuple is left out, and so is None where "auto" cannot say it.
+    """
     settings = settings_of(group)
     values = {name: getattr(group, name) for name in parameter_names(group)}
     return {
         name: spell(value)
         for name, value in values.items()
-        if value is not None or settings[name].kind.takes_auto
+        if value not in (None, ()) or settings[name].kind.takes_auto
     }

@@ -86,6 +86,8 @@ class Options:
     logit_bias: dict[int, float] = field(default_factory=dict)
     bad_words: tuple[str, ...] = ()
     structured_outputs: Structure | None = None
+    extra_args: dict[str, Any] = field(default_factory=dict)
+    """For the logits processors."""
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -146,7 +148,7 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's log probability as the model gave it, before any option changed its scores."""
+    """A token's log probability after any logits processors, and before any option changed it."""
 
     token_id: int
     text: str

@@ -4,6 +4,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from msgspec import Meta, Struct
 
+from genloop.protocol.processors import MAX_EXTRA_ARGS_CHARACTERS, encode_extra_args
 from genloop.protocol.request import MAX_BIASES, MAX_LOGPROBS, Options
 
 _INT32_MAX = 2**31 - 1
@@ -34,6 +35,10 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     return_logits: bool = False
     return_device_ids: bool = False
     """Whether the client's `token_ids` are to be sent from device memory."""
+    extra_args: Annotated[str, Meta(max_length=MAX_EXTRA_ARGS_CHARACTERS)] = ""
+    """The request's arguments for the logits processors, as JSON. Empty if it has none."""
+    is_probe: bool = False
+    """The logits processors do not see a probe."""
 
     @classmethod
     def from_options(cls, options: Options, prompt_length: int, **fields: Any) -> Self:
@@ -50,6 +55,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
             min_length=min(prompt_length + options.min_tokens, _INT32_MAX),
             logit_bias=options.logit_bias,
             logprobs=options.logprobs,
+            extra_args=encode_extra_args(options.extra_args),
             **fields,
         )
 
@@ -59,7 +65,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class TokenLogprobs(NamedTuple):
-    """One position's log probabilities, from the logits as the model gave them."""
+    """One position's log probabilities, from the logits before any option changed them."""
 
     logprob: float
     """The chosen token's."""

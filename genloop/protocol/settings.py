@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
+from genloop.protocol import processors
 from genloop.protocol.declaration import (
     COUNT,
     SWITCH,
@@ -90,6 +91,10 @@ class Settings:
         bool,
         Setting(SWITCH, "Reuse what was computed for a prompt's start."),
     ] = True
+
+    # In a config, each file is a copy in the model's version folder. A step model that samples
+    # has the same parameter and its own copies, since the processors run where the worker does.
+    logits_processors: Annotated[tuple[str, ...], processors.SETTING] = ()
 
     # These are parameters of whichever model holds the cache, usually the step model.
     limits: Limits = Limits()

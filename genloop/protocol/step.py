@@ -40,6 +40,8 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     end id then costs a few needless rows, which only a GPU has to spare."""
     max_steps: int = 1
     on_gpu: bool = False
+    logits_processors: tuple[str, ...] = ()
+    """Their names, in the order in which they run."""
 
 
 class NewSequence(Struct, array_like=True):

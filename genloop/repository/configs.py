@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from google.protobuf import text_format
@@ -50,7 +51,8 @@ def generation_config(
 
     `steps` has each replica's step model. In process, it has the name of the graph in STEP_FOLDER.
     """
-    parameters = {**write_parameters(settings), **parameters}
+    # `add_processors` writes this one, since it names the copies that it makes.
+    parameters = {**write_parameters(replace(settings, logits_processors=())), **parameters}
     if settings.in_process:
         parameters["step_file"] = f"{STEP_FOLDER}/{steps[0]}"
     else:

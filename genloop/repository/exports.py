@@ -22,6 +22,7 @@ from genloop.protocol.settings import Settings
 from genloop.repository import configs
 from genloop.repository.bundle import bundle_packages
 from genloop.repository.frontends import frontends_for_this_machine
+from genloop.repository.processors import add_processors
 from genloop.repository.scratch import flush, scratch_folder
 from genloop.repository.source import fetch, needs_export_extra
 from genloop.text.tokenizer import check_same_tokens
@@ -104,6 +105,7 @@ def export_repository(
         raise SetupError(f"{old_draft} would load, and never be called. Remove it first.")
     with staging(folder) as staged:
         write_models(checkpoint, staged, settings, target)
+        add_processors(staged, settings)
         generation, step = _version_folders(staged, settings)
         if bundle and settings.in_process:
             bundle_packages(generation, target.device, "text", "graph")

@@ -6,8 +6,9 @@ import msgspec
 
 from genloop.device.choice import open_device
 from genloop.protocol import step_tensors
-from genloop.protocol.errors import SetupError
+from genloop.protocol.errors import SetupError, UnavailableError
 from genloop.protocol.manifest import Callee, require_file
+from genloop.protocol.processors import split_reference
 from genloop.protocol.profile import StepProfile
 from genloop.protocol.settings import Settings
 from genloop.protocol.step import Placement, StepPlan, StepReply, WorkerHandle, WorkerInfo
@@ -16,6 +17,7 @@ from genloop.triton import runners
 from genloop.triton.instance import Instance
 from genloop.triton.step_client import StepClient
 from genloop.worker.grammar.compiler import Compiler
+from genloop.worker.processors.loading import load_processors
 from genloop.worker.worker import Worker, start_worker_thread
 
 
@@ -42,7 +44,7 @@ def open_worker_site(
         return LocalWorkerSite(instance, callee, tokenizer, settings)
     if callee:
         raise SetupError("sample_in can be step_model only with genloop's own step model.")
-    return StepModelWorker(instance)
+    return StepModelWorker(instance, settings)
 
 
 class StepModelWorker:
@@ -51,7 +53,8 @@ class StepModelWorker:
     placement = Placement.STEP_MODEL
     info: WorkerInfo
 
-    def __init__(self, instance: Instance) -> None:
+    def __init__(self, instance: Instance, settings: Settings) -> None:
+        self._processors = tuple(split_reference(each)[1] for each in settings.logits_processors)
         self._client = StepClient(instance, "step_model", host_outputs=instance.gpu is None)
         self.client: StepClient | None = self._client
         self._outputs = list(step_tensors.REPLY_OUTPUTS)
@@ -60,6 +63,13 @@ class StepModelWorker:
 
     def connect(self) -> WorkerHandle:
         self.info = msgspec.json.decode(self._client.claim("worker"), type=WorkerInfo)
+        # Otherwise a processor that was added to the wrong config would silently do nothing.
+        if self._processors and self._processors != self.info.logits_processors:
+            raise UnavailableError(
+                f"{self._client.name} samples, so it must have the logits processors "
+                f"{', '.join(self._processors)} in its own config, and it has "
+                f"{', '.join(self.info.logits_processors) or 'none'}"
+            )
         return self
 
     def execute(self, plan: StepPlan) -> StepReply:
@@ -82,6 +92,8 @@ class LocalWorkerSite:
         self._instance = instance
         self._profile = StepProfile()
         self._thread, self._device = start_worker_thread(instance.gpu)
+        loading = self._thread.submit(load_processors, instance.folder, settings.logits_processors)
+        self._processors = loading.result()
         self._compiler = Compiler(tokenizer)
         self._worker: Worker | None = None
         self._connect_draft: runners.ConnectPaged | None = None
@@ -97,7 +109,13 @@ class LocalWorkerSite:
         self._close_worker()
         runner = self._thread.submit(self._connect_model).result()
         self._worker = Worker(
-            runner, self._device, self._thread, self._compiler, self._profile, self._connect_draft
+            runner,
+            self._device,
+            self._thread,
+            self._compiler,
+            self._profile,
+            self._connect_draft,
+            processors=self._processors,
         )
         return self._worker
 

@@ -21,6 +21,7 @@ from genloop.protocol.errors import (
 from genloop.protocol.lease import Lease
 from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import GenerationManifest, StepManifest, read_manifest
+from genloop.protocol.processors import PARAMETER, processors_in
 from genloop.protocol.profile import StepProfile
 from genloop.text.tokenizer import Tokenizer
 from genloop.triton import runners
@@ -29,6 +30,7 @@ from genloop.triton.stream import error_response
 from genloop.triton.tensors import as_arrays, as_numpy, to_tensor
 from genloop.worker.checks import check_plan
 from genloop.worker.grammar.compiler import Compiler
+from genloop.worker.processors.loading import load_processors
 from genloop.worker.runners.base import ModelRunner
 from genloop.worker.runners.paged import PagedRunner
 from genloop.worker.worker import Worker, start_worker_thread
@@ -69,7 +71,7 @@ class StepModel:
 
     def _load_export(self, instance: Instance) -> None:
         """genloop's own graph."""
-        instance.check_parameters([*Limits.names(), "speculate"])
+        instance.check_parameters([*Limits.names(), "speculate", PARAMETER])
         model = read_manifest(instance.folder, StepManifest)
         check_runtime(model.device)
         gpu = (instance.gpu or 0) if model.device == "cuda" else None
@@ -82,11 +84,15 @@ class StepModel:
             connect_draft = runners.own_draft_model(instance, device) if has_draft_model else None
             tokenizer = Tokenizer.for_step_model(instance.folder, model.end_ids)
             runner = PagedRunner(host, host.capacity, is_async=device.is_gpu)
-            self._start_worker(runner, device, tokenizer, connect_draft)
+            self._start_worker(instance, runner, device, tokenizer, connect_draft)
+        elif instance.parameters.get(PARAMETER):
+            raise SetupError(
+                f"{instance.name} does not sample, so {PARAMETER} belongs in its caller's config."
+            )
 
     def _load_onnx_file(self, instance: Instance) -> None:
         """Any other graph. Its cache stays with the worker, and so never passes through Triton."""
-        instance.check_parameters([*Limits.names(), *Overrides.names(), "file"])
+        instance.check_parameters([*Limits.names(), *Overrides.names(), "file", PARAMETER])
         model = read_manifest(instance.folder, GenerationManifest)
         assert model.callee
         check_runtime("cpu" if instance.gpu is None else "cuda")
@@ -99,18 +105,27 @@ class StepModel:
             runner = self._thread.submit(connect).result()
         except (ModelError, GenerationError) as error:
             raise SetupError(str(error)) from error
-        self._start_worker(runner, device, tokenizer)
+        self._start_worker(instance, runner, device, tokenizer)
 
     def _start_worker(
         self,
+        instance: Instance,
         runner: ModelRunner,
         device: Device,
         tokenizer: Tokenizer,
         connect_draft: runners.ConnectPaged | None = None,
     ) -> None:
+        references = processors_in(instance.parameters)
+        processors = self._thread.submit(load_processors, instance.folder, references).result()
         self._compiler = Compiler(tokenizer)
         self._worker = Worker(
-            runner, device, self._thread, self._compiler, StepProfile(), connect_draft
+            runner,
+            device,
+            self._thread,
+            self._compiler,
+            StepProfile(),
+            connect_draft,
+            processors=processors,
         )
 
     def _answer(self, request: Any) -> list[Any]:

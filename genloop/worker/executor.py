@@ -1,8 +1,9 @@
-"""Runs a plan on the device: forward, mask, sample, and at once the next step."""
+"""Runs a plan on the device: forward, process, mask, sample, and at once the next step."""
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from genloop.protocol.step import Batch, Draft, StepPlan, StepResult
 from genloop.worker.draft_model import DraftModel
 from genloop.worker.grammar.guide import Grammar
 from genloop.worker.masking import GuidedRow, Masker
+from genloop.worker.processors.chain import ProcessorChain, ProcessorError
+from genloop.worker.processors.loading import NamedProcessor
 from genloop.worker.result import PendingResult, SampledStep
 from genloop.worker.runners.base import ModelRunner
 from genloop.worker.sampling.base import SamplerOutput
@@ -27,11 +30,25 @@ _ID_WINDOW = 64
 """How many of a sequence's latest ids a result carries on the device. No plan draws this many."""
 
 
+class _Drawn(NamedTuple):
+    """What one step's sampler was given, and what it chose."""
+
+    logits: Array
+    output: SamplerOutput
+    guided: list[GuidedRow]
+    failures: dict[int, str]
+
+
 class PlanExecutor:
     """Owns all that is kept for a slot. Only the worker's thread may use it."""
 
     def __init__(
-        self, runner: ModelRunner, draft: DraftModel | None, device: Device, profile: StepProfile
+        self,
+        runner: ModelRunner,
+        draft: DraftModel | None,
+        device: Device,
+        profile: StepProfile,
+        processors: Sequence[NamedProcessor],
     ) -> None:
         slots = runner.capacity.max_streams
         self._runner = runner
@@ -41,6 +58,7 @@ class PlanExecutor:
         self._table = TokenTable(device, slots, runner.capacity.max_context)
         self._sampler = make_sampler(device, slots)
         self._masker = Masker(runner.capacity.vocabulary)
+        self._processors = ProcessorChain(processors, self._table, device) if processors else None
         self._returns_ids = np.zeros(slots, np.bool_)
         self._returns_logits = np.zeros(slots, np.bool_)
         self._has_warned_of_fallback = False
@@ -80,6 +98,8 @@ class PlanExecutor:
             self._sampler.add(slot, params)
             self._returns_ids[slot] = params.return_device_ids
             self._returns_logits[slot] = params.return_logits
+            if self._processors:
+                self._processors.add(slot, params)
             if slot in grammars:
                 self._masker.add(sequence, grammars[slot])
 
@@ -90,15 +110,20 @@ class PlanExecutor:
             self._masker.write_drafts(drafts)
 
     def _run_draft_model(self, batches: list[Batch], target: Batch, pending: PendingResult) -> None:
-        """The sampler writes the draft model's tokens to the table, where `target` finds them."""
+        """The sampler writes the draft model's tokens to the table, where `target` finds them.
+
+        The logits processors see the draft model's rows too, or its guesses would seldom hold.
+        """
         assert self._draft
         runner = self._draft.runner
         if runner:
             try:
                 for batch in batches:
-                    _, output, _ = self._run_step(runner, Step.from_batch(batch), pending.result)
-                    pending.draft_outputs += [output] if output else []
+                    drawn = self._run_step(runner, Step.from_batch(batch), pending)
+                    pending.draft_outputs += [drawn.output] if drawn else []
                 return self._draft.note_success()
+            except ProcessorError:
+                raise  # The draft model is not at fault.
             except Exception as error:
                 self._draft.note_failure(error)
         # A wrong draft changes no output, so the step can run as planned on made-up ones.
@@ -112,23 +137,23 @@ class PlanExecutor:
         first_positions = first.first_sampled_positions
         kept_logits: list[Array] = []
         for step in steps:
-            logits, output, guided = self._run_step(self._runner, step, pending.result)
-            if not output:
+            drawn = self._run_step(self._runner, step, pending)
+            if not drawn:
                 continue  # The early chunks of a long prompt draw nothing.
             rows, spans = step.sample_rows, step.span_of_rows
             offsets = rows.positions - first_positions[spans]
-            pending.steps.append(SampledStep(output, spans, offsets, guided))
+            pending.steps.append(
+                SampledStep(drawn.output, spans, offsets, drawn.guided, drawn.failures)
+            )
             for row in np.flatnonzero(self._returns_logits[rows.slots]).tolist():
                 pending.result.logit_rows.setdefault(int(spans[row]), []).append(len(kept_logits))
-                kept_logits.append(logits[row : row + 1].astype(np.float32))
+                kept_logits.append(drawn.logits[row : row + 1].astype(np.float32))
         if kept_logits:
             pending.result.logits = concatenate(kept_logits)
         self._gather_latest_ids(first.slots, first_positions + pending.counts, pending)
 
-    def _run_step(
-        self, runner: ModelRunner, step: Step, result: StepResult
-    ) -> tuple[Array, SamplerOutput | None, list[GuidedRow]]:
-        """One forward pass, and the choice from its logits."""
+    def _run_step(self, runner: ModelRunner, step: Step, pending: PendingResult) -> _Drawn | None:
+        """One forward pass, and the choice from its logits if it has any."""
         start, rows = time.perf_counter(), step.sample_rows
         guided = self._masker.guided_rows(rows)
         making_masks = self._masker.start(guided) if guided else None
@@ -139,15 +164,19 @@ class PlanExecutor:
             start = time.perf_counter() if runner.is_async else self._profile.add("step", start)
             masks = making_masks.result() if making_masks else None
         if not len(rows.slots):
-            return logits, None, []
-        logits = self._on_device(logits, len(rows.slots), result)
+            return None
+        logits = self._on_device(logits, len(rows.slots), pending.result)
+        failures: dict[int, str] = {}
+        if self._processors:
+            pending.model_logits.append(logits)
+            logits, failures = self._processors(logits, rows)
         with_logprobs = runner is self._runner
         output = self._sampler(logits, rows, self._table.ids, masks, with_logprobs)
         self._table.note_sampled(rows.slots, rows.positions, output.on_device)
         if guided:
             self._masker.expect(guided, output)
         self._profile.add("sample", start)
-        return logits, output, guided
+        return _Drawn(logits, output, guided, failures)
 
     def _on_device(self, logits: Array, rows: int, result: StepResult) -> Array:
         expected = rows, self._runner.capacity.vocabulary

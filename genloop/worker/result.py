@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from genloop.device.base import Event, Indices, Ints
+from genloop.device.base import Array, Event, Indices, Ints
 from genloop.protocol.step import StepResult
 from genloop.worker.masking import GuidedRow
 from genloop.worker.sampling.base import NO_TOKEN, SamplerOutput
@@ -25,6 +25,8 @@ class SampledStep(NamedTuple):
     offsets: Ints
     """For each row, which of its span's new tokens it draws, counted from 0."""
     guided: list[GuidedRow]
+    failures: dict[int, str]
+    """By row, why a logits processor failed its request."""
 
 
 @dataclass
@@ -39,6 +41,8 @@ class PendingResult:
     end: Event
     steps: list[SampledStep] = field(default_factory=list)
     draft_outputs: list[SamplerOutput] = field(default_factory=list)
+    model_logits: list[Array] = field(default_factory=list)
+    """What the processors' kernels read. Triton frees a callee's output with its last reference."""
 
     def wait(self) -> StepResult:
         self.end.wait()
@@ -65,7 +69,7 @@ class PendingResult:
         counts = self.counts.copy()
         # Only a plan's first step has drafts, and then it has more rows than spans that draw.
         if self.steps and self.steps[0].offsets.any():
-            output, spans, offsets, _ = self.steps[0]
+            output, spans, offsets, *_ = self.steps[0]
             unconfirmed = ~output.confirmed()
             np.minimum.at(counts, spans[unconfirmed], offsets[unconfirmed] + 1)
         return counts
@@ -75,10 +79,14 @@ class PendingResult:
         guides = {
             int(step.spans[row]): guide for step in self.steps for row, guide, _ in step.guided
         }
+        failures = {
+            (int(step.spans[row]), int(step.offsets[row])): why
+            for step in self.steps
+            for row, why in step.failures.items()
+        }
         for span, offset in np.argwhere(tokens == NO_TOKEN).tolist():
             if offset < counts[span]:
                 counts[span] = offset
                 cause = guides[span].error[:300] if span in guides else ""
-                self.result.errors[span] = (
-                    f"structured_outputs could not be followed: {cause}" if cause else _NOT_FINITE
-                )
+                why = f"structured_outputs could not be followed: {cause}" if cause else _NOT_FINITE
+                self.result.errors[span] = failures.get((span, offset), why)

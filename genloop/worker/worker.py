@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from genloop.device.base import Device
@@ -15,6 +15,7 @@ from genloop.worker.executor import PlanExecutor
 from genloop.worker.grammar.compiler import Compiler
 from genloop.worker.grammar.guide import Grammar
 from genloop.worker.grammar.store import GrammarStore
+from genloop.worker.processors.loading import NamedProcessor
 from genloop.worker.result import PendingResult
 from genloop.worker.runners.base import ModelRunner
 from genloop.worker.runners.paged import PagedRunner
@@ -54,6 +55,7 @@ class Worker:
         profile: StepProfile,
         connect_draft: Callable[[], PagedRunner] | None = None,
         clock: Callable[[], float] = time.monotonic,
+        processors: Sequence[NamedProcessor] = (),
     ) -> None:
         draft = None
         if connect_draft:
@@ -64,6 +66,7 @@ class Worker:
             runs_ahead=device.is_gpu or runner.is_async,
             max_steps=MAX_STEPS if runner.is_async else 1,
             on_gpu=device.is_gpu,
+            logits_processors=tuple(processor.name for processor in processors),
         )
         self._is_async = runner.is_async
         self._device = device
@@ -71,7 +74,8 @@ class Worker:
         self._profile = profile
         self._draft = draft
         self._grammars = GrammarStore(compiler)
-        self._executor = thread.submit(PlanExecutor, runner, draft, device, profile).result()
+        starting = thread.submit(PlanExecutor, runner, draft, device, profile, processors)
+        self._executor = starting.result()
         self._unread: dict[int, Future[PendingResult | None]] = {}
         self._failure: BaseException | None = None
 

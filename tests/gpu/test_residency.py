@@ -12,6 +12,7 @@ import pytest
 
 from genloop import Client
 from tests.support.checkpoints import save_tiny
+from tests.support.processors import WATERMARK
 from tests.support.serving import edit, export, metric, serve_stock
 
 pytestmark = pytest.mark.gpu
@@ -105,6 +106,27 @@ def test_by_dlpack_logits_stay_on_the_device_and_only_the_chosen_ids_reach_the_h
     assert sum(sizes["to_host"]) == STREAMS * TOKENS * 4
     assert sum(sizes["to_device"]) < LOGIT_BYTES / 100
     assert sum(sizes["on_device"]) >= LOGIT_BYTES
+
+
+ADD_A_VECTOR = f"""
+import cupy
+
+VECTOR = cupy.linspace(0, 1, {VOCABULARY}).astype(cupy.float16)
+
+
+def add_a_vector(logits, rows):
+    logits += VECTOR
+    return logits
+"""
+
+
+@pytest.mark.parametrize("sample_in", ["step_model", "generation_model"])
+def test_logits_processors_copy_nothing_to_the_host(copies, repository, tmp_path, sample_in):
+    (tmp_path / "vector.py").write_text(ADD_A_VECTOR)
+    processors = (f"{tmp_path}/vector.py:add_a_vector", WATERMARK)
+    sizes = copies(repository(sample_in=sample_in, logits_processors=processors), token_ids=False)
+    assert not sizes["to_host"]
+    assert sum(sizes["to_device"]) < LOGIT_BYTES / 50
 
 
 def test_the_trace_catches_logits_that_do_cross(copies, repository):

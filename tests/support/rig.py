@@ -4,6 +4,7 @@ import contextlib
 import queue
 import threading
 import time
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -22,6 +23,7 @@ from genloop.protocol.settings import Settings
 from genloop.text.tokenizer import Tokenizer
 from genloop.worker.checks import check_plan
 from genloop.worker.grammar.compiler import Compiler
+from genloop.worker.processors.loading import load_processors
 from genloop.worker.runners.paged import PagedRunner
 from genloop.worker.runtime.spans import Spans
 from genloop.worker.worker import Worker, start_worker_thread
@@ -137,6 +139,7 @@ class Rig:
         draft_tokens=None,
         clock=time.monotonic,
         prefix_cache=False,
+        processors=(),
         **settings,
     ):
         """With `max_steps` above 1 it works as the default placement does on a GPU."""
@@ -153,6 +156,7 @@ class Rig:
             StepProfile(),
             self.draft and (lambda: PagedRunner(self.draft, capacity)),
             clock,
+            load_processors(Path(), processors),
         )
         info = self.worker.info
         self.worker.info = msgspec.structs.replace(info, runs_ahead=runs_ahead, max_steps=max_steps)
