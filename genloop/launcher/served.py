@@ -24,6 +24,7 @@ from genloop.protocol.settings import Settings
 from genloop.repository import exports
 from genloop.repository.cache import Progress, cached_export
 from genloop.repository.onnx_file import host_onnx_file, host_standard_export
+from genloop.repository.processors import add_processors, check_processors
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,12 @@ def choose_precision(
 
 
 def make_repository(folder: Path, served: Served, device: DeviceKind, progress: Progress) -> None:
+    check_processors(served.settings.logits_processors)
+    _write_models(folder, served, device, progress)
+    add_processors(folder, served.settings)
+
+
+def _write_models(folder: Path, served: Served, device: DeviceKind, progress: Progress) -> None:
     check_runtime(device)
     served.settings.check_device(device, gpu_count())
     settings, path = served.settings, Path(served.model).expanduser()
