@@ -114,6 +114,9 @@ class Loading:
     quantize: Quantize = QuantizeChoice.none
     tokenizer: Tokenizer = None
     override: Override = None
+    convert: Annotated[
+        bool, Option(help="Build genloop's own graph from an ONNX file's weights, where it agrees.")
+    ] = True
 
     def served(self, model: str, settings: Settings) -> Served:
         return Served(
@@ -124,6 +127,7 @@ class Loading:
             self.tokenizer,
             Overrides.parse(self.override or []),
             self.quantize.quantization,
+            self.convert,
         )
 
 

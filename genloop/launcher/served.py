@@ -4,6 +4,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from msgspec.structs import replace
+
+from genloop.convert import routes
 from genloop.device.capability import precision_for
 from genloop.device.driver import compute_capabilities, gpu_count
 from genloop.device.environment import (
@@ -12,6 +15,7 @@ from genloop.device.environment import (
     kernel_warnings,
     runtime_version,
 )
+from genloop.protocol.convention import Overrides
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import (
     Backend,
@@ -21,7 +25,7 @@ from genloop.protocol.manifest import (
     Target,
 )
 from genloop.protocol.settings import Settings
-from genloop.repository import exports
+from genloop.repository import exports, source
 from genloop.repository.cache import Progress, cached_export
 from genloop.repository.onnx_file import host_onnx_file, host_standard_export
 from genloop.repository.processors import add_processors, check_processors
@@ -38,6 +42,8 @@ class Served:
     tokenizer: str | None = None
     overrides: Mapping[str, str] = field(default_factory=dict)
     quantization: Quantization | None = None
+    convert: bool = True
+    """Whether genloop's own graph may be built from an ONNX file's weights."""
 
 
 def choose_device(progress: Progress, gpus: Collection[int] = (0,)) -> DeviceKind:
@@ -72,15 +78,9 @@ def make_repository(folder: Path, served: Served, device: DeviceKind, progress: 
 def _write_models(folder: Path, served: Served, device: DeviceKind, progress: Progress) -> None:
     check_runtime(device)
     served.settings.check_device(device, gpu_count())
-    settings, path = served.settings, Path(served.model).expanduser()
-    if path.is_file() or path.suffix == ".onnx":
-        if served.precision or served.quantization:
-            raise SetupError(
-                "An ONNX file has its own precision. Leave out --dtype and --quantize."
-            )
-        settings.check_standard_graph(is_hosted=True)
-        progress(f"Reading {path}")
-        host_onnx_file(path, folder, settings, device, served.tokenizer, served.overrides)
+    settings = served.settings
+    if source.is_onnx_file(served.model):
+        _serve_onnx_file(folder, served, device, progress)
         return
     if served.tokenizer or served.overrides:
         raise SetupError("--tokenizer and --override are for an ONNX file, not a checkpoint.")
@@ -101,3 +101,44 @@ def _write_models(folder: Path, served: Served, device: DeviceKind, progress: Pr
     draft = cached_export(settings.draft_model, target, progress) if settings.draft_model else None
     export = cached_export(served.model, target, progress)
     exports.link_repository(export, folder, settings, draft)
+
+
+def _serve_onnx_file(folder: Path, served: Served, device: DeviceKind, progress: Progress) -> None:
+    """Serve genloop's own graph with the file's weights if that is the same model, or the file."""
+    settings, path = served.settings, Path(served.model).expanduser()
+    Overrides.from_parameters(served.overrides)  # A bad one is refused whichever way the file runs.
+    progress(f"Reading {path}")
+    tokenizer = routes.find_tokenizer(path, served.tokenizer)
+    try:
+        _check_may_convert(served)
+        if served.precision:
+            choose_precision(device, served.precision, settings.gpus)
+        target = Target(device, served.precision, "python", served.quantization)
+        export = routes.converted_export(path, tokenizer, target, settings, progress)
+    except SetupError as reason:
+        if served.precision or served.quantization or settings.speculate:
+            raise SetupError(
+                f"{path} is not converted to genloop's own graph, which --dtype, --quantize and "
+                f"--speculate need. {reason}"
+            ) from reason
+        progress(f"Running {path.name} as it is, without converting it. {reason}")
+        overrides = routes.implied_overrides(path) | dict(served.overrides)
+        host_onnx_file(path, folder, settings, device, str(tokenizer), overrides)
+        return
+    progress(
+        f"Running {path.name} converted to genloop's own graph, whose logits agreed with the "
+        "file's. --no-convert runs the file as it is."
+    )
+    draft = None
+    if settings.draft_model:
+        precision = choose_precision(device, served.precision, settings.gpus)
+        draft = cached_export(settings.draft_model, replace(target, precision=precision), progress)
+    exports.link_repository(export, folder, settings, draft)
+
+
+def _check_may_convert(served: Served) -> None:
+    if not served.convert:
+        raise SetupError("--no-convert was given.")
+    # These two say how to call the file, and not which of its tensors make up the model.
+    if served.overrides.keys() - {"head_size", "padding"}:
+        raise SetupError("--override names its tensors.")

@@ -33,6 +33,10 @@ def cache_folder() -> Path:
     return Path(os.environ.get("GENLOOP_CACHE") or default).expanduser().absolute()
 
 
+def exports_folder() -> Path:
+    return cache_folder() / "exports"
+
+
 def cached_export(model: str, target: Target, progress: Progress = lambda _: None) -> Path:
     """A repository for `model` under the default settings. A hit uses no network."""
     local = source.find_local(model)
@@ -43,28 +47,42 @@ def cached_export(model: str, target: Target, progress: Progress = lambda _: Non
     progress(f"Fetching {model}")
     checkpoint = source.fetch(model)
     export = _place(checkpoint, target)
-    remedy = (
-        f"Make room there, or set GENLOOP_CACHE to a folder on another disk. {cache_folder()} "
-        "can be deleted whenever no server is running."
-    )
+
+    def write(folder: Path) -> None:
+        progress(f"Exporting for {target.device} to {export}")
+        exports.write_models(checkpoint, folder, Settings(), target)
+
+    keep(export, write, progress)
+    return export
+
+
+def keep(export: Path, write: Callable[[Path], None], progress: Progress) -> None:
+    """Unless `export` is there and whole, make it of what `write` puts in an empty folder."""
+    if not _damaged_file(export):
+        return
     with (
-        scratch_folder(export.parent, remedy) as scratch,
+        scratch_folder(export.parent, room_remedy()) as scratch,
         export.with_suffix(".lock").open("w") as lock,
     ):
         # A second process waits here for the first, and then finds the export whole.
         fcntl.flock(lock, fcntl.LOCK_EX)
         damaged = _damaged_file(export)
         if not damaged:
-            return export
+            return
         if export.exists():
             progress(f"{damaged} is missing or damaged, so the cached export is made again")
             shutil.rmtree(export)
-        progress(f"Exporting for {target.device} to {export}")
-        exports.write_models(checkpoint, scratch, Settings(), target)
+        write(scratch)
         _record_sizes(scratch)
         flush(scratch)
         scratch.rename(export)
-    return export
+
+
+def room_remedy() -> str:
+    return (
+        f"Make room there, or set GENLOOP_CACHE to a folder on another disk. {cache_folder()} "
+        "can be deleted whenever no server is running."
+    )
 
 
 def _record_sizes(export: Path) -> None:
@@ -91,9 +109,18 @@ def _place(checkpoint: Path, target: Target) -> Path:
     paths = {path for pattern in _CHECKPOINT_FILES for path in checkpoint.glob(pattern)}
     stats = {str(path): path.stat() for path in sorted(paths) if path.is_file()}
     files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
-    identity = (str(checkpoint), files, target, _exporter_identity())
+    return place_for((str(checkpoint), files), target)
+
+
+def place_for(origin: object, target: Target) -> Path:
+    """Where an export belongs. `origin` is plain data that changes whenever its input does."""
+    identity = (origin, target, _exporter_identity())
     digest = hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]
-    return cache_folder() / "exports" / f"{target.device}-{digest}"
+    return exports_folder() / f"{target.device}-{digest}"
+
+
+def source_digests(paths: list[Path]) -> list[str]:
+    return [hashlib.sha256(path.read_bytes()).hexdigest() for path in paths]
 
 
 def _exporter_identity() -> list[str]:
@@ -101,7 +128,6 @@ def _exporter_identity() -> list[str]:
     # The export package is read and not imported, since a warm start has no need of transformers.
     sources = sorted((Path(__file__).parents[1] / "export").rglob("*.py"))
     sources += [Path(inspect.getfile(module)) for module in (configs, exports, manifest)]
-    digests = [hashlib.sha256(path.read_bytes()).hexdigest() for path in sources]
     with source.needs_export_extra():
         versions = [metadata.version(name) for name in _EXPORTER_LIBRARIES]
-    return [__version__, *versions, *digests]
+    return [__version__, *versions, *source_digests(sources)]

@@ -27,6 +27,11 @@ _CONFIG_AND_TOKENIZER_FILES = [
 ]
 
 
+def is_onnx_file(model: str) -> bool:
+    path = Path(model).expanduser()
+    return path.is_file() or path.suffix == ".onnx"
+
+
 def find_local(model: str) -> Path | None:
     """Find the checkpoint's folder without using the network. Its download may be unfinished."""
     folder = _folder(model)
@@ -68,6 +73,12 @@ def fetch(model: str, weights: bool = True) -> Path:
             f"({type(error).__name__}). Check the name and the network; "
             "a gated model needs HF_TOKEN."
         ) from error
+
+
+def tokenizer_files(folder: Path) -> list[Path]:
+    """The files in `folder` that a tokenizer is read from, with the configs that bear on it."""
+    paths = {path for pattern in _CONFIG_AND_TOKENIZER_FILES for path in folder.glob(pattern)}
+    return sorted(filter(Path.is_file, paths))
 
 
 def _download_weights(model: str, snapshot: Path) -> None:
