@@ -57,6 +57,7 @@ MODEL_HELP = (
 )
 
 CHECKPOINT_HELP = "A name on the Hugging Face Hub, or a checkpoint's folder."
+EXPORTED_HELP = "A name on the Hugging Face Hub, a checkpoint's folder or an ONNX file."
 
 Name = Annotated[str, Option(help="The model's name in Triton.")]
 ChosenName = Annotated[

@@ -10,12 +10,12 @@ from genloop.cli import flags
 from genloop.cli.console import console, progress
 from genloop.cli.flags import BackendChoice, DeviceChoice, DtypeChoice, QuantizeChoice
 from genloop.cli.groups import Without
-from genloop.launcher.served import choose_device, choose_precision
+from genloop.launcher.served import checkpoint_to_export, choose_device, choose_precision
 from genloop.protocol.convention import Overrides
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
-from genloop.repository import exports, source
+from genloop.repository import exports
 from genloop.repository.attach import attach as attach_model
 from genloop.repository.processors import check_processors
 from genloop.repository.scratch import reserved
@@ -27,7 +27,7 @@ AttachSettings = Annotated[
 
 
 def export(
-    model: Annotated[str, Argument(help=flags.CHECKPOINT_HELP)],
+    model: Annotated[str, Argument(help=flags.EXPORTED_HELP)],
     directory: Annotated[Path, Argument(metavar="DIR", help="The model repository to add to.")],
     settings: Settings,
     backend: Annotated[
@@ -37,6 +37,7 @@ def export(
     device: flags.Device = DeviceChoice.auto,
     dtype: flags.Dtype = DtypeChoice.auto,
     quantize: flags.Quantize = QuantizeChoice.none,
+    tokenizer: flags.Tokenizer = None,
     gpus: flags.Gpus = None,
     bundle: flags.Bundle = False,
     overwrite: flags.Overwrite = False,
@@ -53,14 +54,14 @@ def export(
     if not settings.in_process:
         names += settings.step_names + settings.draft_names
     exports.check_destination(directory, names, overwrite)
-    progress(f"Fetching {model}")
-    checkpoint = source.fetch(model)
-    directory.mkdir(parents=True, exist_ok=True)
-    with reserved(directory, names):
-        # Check again, because another export may have finished during the download.
-        exports.check_destination(directory, names, overwrite)
-        progress(f"Exporting for {kind}")
-        exports.export_repository(checkpoint, directory, settings, target, bundle)
+    opened = checkpoint_to_export(model, tokenizer, target, dtype.precision, settings, progress)
+    with opened as (checkpoint, target):
+        directory.mkdir(parents=True, exist_ok=True)
+        with reserved(directory, names):
+            # Check again, because another export may have finished during the download.
+            exports.check_destination(directory, names, overwrite)
+            progress(f"Exporting for {kind}")
+            exports.export_repository(checkpoint, directory, settings, target, bundle)
     console.print(f"Wrote {' and '.join(names)} to {directory}")
     if for_tensorrt and (command := exports.finish_tensorrt(directory, settings)):
         console.print("TensorRT is not installed. Build the plan on the GPU that will serve it:")

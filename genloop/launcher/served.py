@@ -1,6 +1,7 @@
 """What is to be served, and the repository that is made for it."""
 
-from collections.abc import Collection, Mapping
+import contextlib
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -67,6 +68,31 @@ def choose_precision(
     visible = compute_capabilities() if device == "cuda" else {}
     capabilities = [visible[index] for index in gpus if index in visible]
     return precision_for(min(capabilities), asked) if capabilities else asked
+
+
+@contextlib.contextmanager
+def checkpoint_to_export(
+    model: str,
+    tokenizer: str | None,
+    target: Target,
+    asked: Precision | None,
+    settings: Settings,
+    progress: Progress,
+) -> Iterator[tuple[Path, Target]]:
+    """The checkpoint that `model` is or holds, and its target. `asked` is the user's --dtype."""
+    if not source.is_onnx_file(model):
+        if tokenizer:
+            raise SetupError("--tokenizer is for an ONNX file, not a checkpoint.")
+        progress(f"Fetching {model}")
+        yield source.fetch(model), target
+        return
+    path, gpu = Path(model).expanduser(), settings.gpus[0]
+    progress(f"Reading {path}")
+    has_gpu = gpu < gpu_count() and choose_device(progress, [gpu]) == "cuda"
+    with routes.recovered_checkpoint(
+        path, tokenizer, replace(target, precision=asked), gpu if has_gpu else None, progress
+    ) as recovered:
+        yield recovered
 
 
 def make_repository(folder: Path, served: Served, device: DeviceKind, progress: Progress) -> None:
