@@ -3,9 +3,17 @@
 import asyncio
 import threading
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Collection,
+    Coroutine,
+    Mapping,
+    Sequence,
+)
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 import triton_python_backend_utils as pb_utils
 
@@ -14,6 +22,7 @@ from genloop.protocol.errors import ModelError, ModelTimeoutError
 from genloop.triton.tensors import as_arrays, to_tensor
 
 Outputs = dict[str, Array]
+_T = TypeVar("_T")
 
 _LINGER_SECONDS = 0.2
 
@@ -86,7 +95,8 @@ class Model:
         `timeout` applies to the wait for each response. Set one on Triton 2.51, which loses any
         error that is not the model's first response.
 
-        Before 26.07, a stub that has handled a GPU tensor may never get a second response.
+        Before 26.07, a stub that has handled a GPU tensor may never get a second response. A
+        call that begins while another is being read can deadlock the stub.
         """
         return self._iterate(self._request(inputs, named))
 
@@ -141,13 +151,14 @@ class Model:
         # GIL.
         time.sleep(_LINGER_SECONDS)
 
-    def _request(self, inputs: Mapping[str, object] | None, named: Mapping[str, object]) -> Any:
+    def _request(
+        self, inputs: Mapping[str, object] | None, named: Mapping[str, object], **more: object
+    ) -> Any:
         tensors = [to_tensor(name, value) for name, value in {**(inputs or {}), **named}.items()]
         fields: dict[str, Any] = self._fields
         if self._host_outputs:
-            memory = pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)
-            fields = fields | {"preferred_memory": memory}
-        return pb_utils.InferenceRequest(inputs=tensors, **fields)
+            fields = fields | {"preferred_memory": _host_memory()}
+        return pb_utils.InferenceRequest(inputs=tensors, **(fields | more))
 
     def _exec(self, request: Any, decoupled: bool = False) -> Any:
         try:
@@ -174,3 +185,37 @@ class Model:
     def _timeout_error(self) -> ModelTimeoutError:
         message = f"the model {self.name} did not answer within {self._timeout} s"
         return ModelTimeoutError(message, self.name)
+
+
+def stream_on_host(
+    model: Model,
+    inputs: Mapping[str, object],
+    outputs: Collection[str],
+    parameters: Mapping[str, object] | None = None,
+    request_id: str = "",
+) -> AsyncIterator[Outputs]:
+    """`Model.stream` for a forwarded request, which brings its own outputs and parameters.
+
+    Its outputs come on the host, because a stub that meets a GPU tensor may get no more responses.
+    """
+    # BLS refuses a float. The dialects read a number from its text.
+    plain = {k: repr(v) if isinstance(v, float) else v for k, v in (parameters or {}).items()}
+    request = model._request(
+        inputs,
+        {},
+        requested_output_names=list(outputs),
+        parameters=plain,
+        request_id=request_id,
+        preferred_memory=_host_memory(),
+    )
+    return model._iterate(request)
+
+
+async def within_timeout(model: Model, awaitable: Awaitable[_T]) -> _T:
+    """Wait no longer than the model's timeout, for a response that comes by another way."""
+    result: _T = await model._with_timeout(awaitable)
+    return result
+
+
+def _host_memory() -> Any:
+    return pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0)

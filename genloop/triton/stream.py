@@ -1,12 +1,18 @@
-"""Responses to one request of a decoupled model."""
+"""Responses to one request of a decoupled model.
+
+What reads prompts and forwards requests is imported on first use, because it needs msgspec and the
+rest of the toolkit needs only NumPy.
+"""
 
 import asyncio
 import contextlib
 import functools
+import json
 import threading
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import triton_python_backend_utils as pb_utils
 
@@ -20,8 +26,15 @@ from genloop.protocol.errors import (
     UnavailableError,
     tag,
 )
+from genloop.triton.bls import Model
+from genloop.triton.response import FORWARDED, Response
 from genloop.triton.shared_memory import reserve_shared_memory
 from genloop.triton.tensors import as_arrays, to_tensor
+
+if TYPE_CHECKING:
+    from genloop.triton.forward import ForwardedCall
+else:
+    ForwardedCall = Any  # This keeps the annotations readable at run time.
 
 _POLL_SECONDS = 0.05
 _CODES = {
@@ -42,11 +55,62 @@ class ResponseStream:
     def __init__(self, request: Any) -> None:
         # Two threads in one sender crash the server, as does a question to one that has ended.
         self._lock = threading.RLock()
-        self._sender = request.get_response_sender()
         self._requested = frozenset(request.requested_output_names())
         self.inputs = {name: _kept(array) for name, array in as_arrays(request.inputs()).items()}
+        self.arrived_at = time.monotonic()
+        self._parameters_json = request.parameters()
+        self._forwarded: list[ForwardedCall] = []
+        self._sender = _sender_for(request, self._requested)
         # Last: if reading the inputs raises, Triton ends the request and `__del__` must not.
         self._ended = self._cancelled = False
+
+    @functools.cached_property
+    def parameters(self) -> dict[str, Any]:
+        """The request's parameters: strings, numbers and booleans, by name."""
+        try:
+            return dict(json.loads(self._parameters_json or "{}"))
+        except ValueError as error:
+            raise InvalidRequestError(f"the request's parameters cannot be read: {error}") from None
+
+    @property
+    def is_control(self) -> bool:
+        """Whether this is a dialect's probe, describe or cancel request, which has no prompt."""
+        from genloop.triton import prompts
+
+        return prompts.is_control(self.inputs)
+
+    def prompt(self, model: Model | None = None) -> str:
+        """All of a dialect's prompt as text, with a line end between messages and between rows.
+
+        Token ids are decoded with the tokenizer of `model`, a generation model in this repository.
+        Without one they are refused. A control request's prompt is empty.
+        """
+        from genloop.triton import prompts
+
+        return prompts.read_text(self.inputs, model.name if model else None)
+
+    def messages(self) -> list[dict[str, Any]] | None:
+        """A chat request's messages, each with one text as its content, or else None."""
+        from genloop.triton import prompts
+
+        return prompts.read_messages(self.inputs)
+
+    def forward(
+        self, model: Model, inputs: Mapping[str, object] | None = None, /, **named: object
+    ) -> ForwardedCall:
+        """Send this request's inputs, parameters and requested outputs to another model.
+
+        Inputs given here replace the request's, and None leaves one out. Await the result to pass
+        on every response, or iterate over it. The other model is cancelled when this stream ends.
+        """
+        from genloop.triton.forward import ForwardedCall
+
+        with self._lock:
+            if self._ended:
+                raise RuntimeError("This stream has ended.")
+            call = ForwardedCall(self, model, {**(inputs or {}), **named}, self._requested)
+            self._forwarded.append(call)
+        return call
 
     @property
     def cancelled(self) -> bool:
@@ -59,7 +123,12 @@ class ResponseStream:
         """Send one response. On return its arrays have been copied, and may be changed.
 
         If Triton cannot take it, the stream ends with an error, which is raised here too.
+        The last response of a forwarded call ends the stream.
         """
+        if isinstance(outputs, Response):
+            outputs.was_sent = True
+            if outputs.is_last:
+                return self.end(outputs, **named)
         response = pb_utils.InferenceResponse(self._tensors(outputs, named))
         with self._lock:
             if self._ended:
@@ -123,6 +192,8 @@ class ResponseStream:
         with self._lock:
             if not self._ended:
                 self._ended = True
+                while self._forwarded:
+                    self._forwarded.pop().abandon()
                 self._sender.send(response, pb_utils.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
 
 
@@ -161,6 +232,14 @@ def error_response(error: BaseException) -> Any:
     text = tag(error) if isinstance(error, GenloopError) else f"{type(error).__name__}: {error}"
     message = text.encode(errors="backslashreplace").decode()
     return pb_utils.InferenceResponse([], error=pb_utils.TritonError(message, code))
+
+
+def _sender_for(request: Any, requested: frozenset[str]) -> Any:
+    if not request.request_id().startswith(FORWARDED):
+        return request.get_response_sender()
+    from genloop.triton.return_socket import sender_for
+
+    return sender_for(request, requested)
 
 
 def _kept(array: Array) -> Array:
