@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from genloop.cli import bench, chat, deploy, doctor, generating, serving, writing
+from genloop.cli import bench, chat, deploy, doctor, front, generating, serving, writing
 from genloop.cli.console import prepare_streams, visible
 from genloop.cli.groups import with_groups
 from genloop.protocol.errors import GenloopError
@@ -23,6 +23,7 @@ for command in (
     serving.gateway,
     writing.export,
     writing.attach,
+    front.front,
     deploy.deploy,
     bench.bench,
     doctor.doctor,
