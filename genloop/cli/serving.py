@@ -19,6 +19,7 @@ from genloop.launcher.health import serve_health
 from genloop.launcher.installation import Installation
 from genloop.launcher.launch import prepare
 from genloop.launcher.supervisor import Supervisor, Timeouts
+from genloop.launcher.triton_flags import check_triton_flags
 from genloop.protocol.errors import SetupError
 from genloop.protocol.settings import Settings
 from genloop.repository import source
@@ -82,6 +83,9 @@ class GatewayFlags:
 
 def serve(
     model: Annotated[str, Argument(help=flags.MODEL_HELP)] = source.DEFAULT_MODEL,
+    triton_flags: Annotated[
+        list[str] | None, Argument(metavar="[-- FLAGS]", help="Further flags for tritonserver.")
+    ] = None,
     *,
     loading: flags.Loading,
     gpus: flags.Gpus = None,
@@ -89,15 +93,25 @@ def serve(
     settings: Settings,
     ports: Ports,
     openai: GatewayFlags,
+    openai_model: Annotated[
+        list[str] | None,
+        Option(help="A model that the gateway offers. Repeatable. Default: generation models."),
+    ] = None,
     timeouts: Timeouts,
     triton: flags.Triton,
 ) -> None:
     """Serve MODEL on Triton until Ctrl-C."""
+    triton_flags, openai_model = triton_flags or [], openai_model or []
+    if model.startswith("--"):  # MODEL was left out, so the first flag has taken its place.
+        model, triton_flags = source.DEFAULT_MODEL, [model, *triton_flags]
+    check_triton_flags(triton_flags)
     served = loading.served(model, replace(settings, gpus=flags.replica_gpus(gpus, replicas)))
     installation = Installation.find(triton.tritonserver, triton.backend_directory)
     supervisor = Supervisor(timeouts, progress)
     if ports.openai_port is None:
         openai.check_unused()
+        if openai_model:
+            raise SetupError("--openai-model is for the gateway, which needs --openai-port.")
     else:
         check_gateway(openai.api_key)
     with contextlib.ExitStack() as stack:
@@ -109,9 +123,13 @@ def serve(
         }
         if "health" in listeners:
             stack.enter_context(serve_health(listeners["health"], supervisor))
-        deployment = stack.enter_context(prepare(served, installation, triton.log_file, progress))
-        names, url = deployment.models, endpoints.address("grpc")
+        preparing = prepare(served, installation, triton.log_file, progress, triton_flags)
+        deployment = stack.enter_context(preparing).offering(openai_model)
+        names, url = openai_model or deployment.models, endpoints.address("grpc")
         if "openai" in listeners:
+            if deployment.front_models and not openai_model:
+                left_out = ", ".join(deployment.front_models)
+                progress(f"The gateway does not offer {left_out}. --openai-model chooses.")
             key, count = openai.api_key, openai.api_server_count
             stack.enter_context(
                 run_gateway(listeners["openai"], url, names, key, drain=5, processes=count)

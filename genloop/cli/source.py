@@ -54,6 +54,6 @@ class ModelSource:
         installation = Installation.find(self.triton.tritonserver, self.triton.backend_directory)
         endpoints, log = Endpoints(http=None, metrics=None), self.triton.log_file
         with launch(served, installation, endpoints, log, progress) as (server, names):
-            if not names:
+            if not (names or self.name):
                 raise SetupError(f"{self.model} has no generation model. Use export or attach.")
             yield server.url, self.name or names[0]

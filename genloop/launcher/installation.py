@@ -86,7 +86,7 @@ class Installation:
         own = self._root / "backends"
         if not (self.is_bundled or self.more_backends):
             return own
-        backends = {}
+        backends: dict[str, Path] = {}
         for folder in filter(None, (own, self.more_backends)):
             backends |= {backend.name: backend for backend in folder.absolute().glob("*/")}
         if self.is_bundled:
@@ -95,6 +95,11 @@ class Installation:
             files = [path for path in (own / "python").iterdir() if path.is_file()]
             for path in (*files, self._stubs / _PYTHON / _STUB):
                 _link(links / "python" / path.name, path)
+            if self.more_backends:
+                # For a backend that is written in Python, Triton refuses a link to this library.
+                library = links / "python" / "libtriton_python.so"
+                library.unlink()
+                shutil.copy(own / "python" / library.name, library)
             # This folder is on the stub's sys.path. The stub reads paths as ASCII, so without the
             # link it would miss an editable install in a folder with any other character.
             _link(links / "python" / "genloop", Path(__file__).parents[1])

@@ -3,9 +3,9 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
 
@@ -31,6 +31,7 @@ from genloop.protocol.resolution import check_python_files
 from genloop.protocol.settings import Settings
 from genloop.repository import exports
 from genloop.repository.cache import Progress, cache_folder
+from genloop.repository.front_models import dialect_models
 from genloop.repository.hosting import host_onnx_models
 from genloop.repository.janitor import janitor
 
@@ -47,11 +48,27 @@ class Deployment:
     step_timeouts: Mapping[str, float]
     """Each generation model's step timeout, in seconds."""
     start: Callable[[Endpoints], AbstractContextManager[Server]]
+    front_models: Sequence[str] = ()
+    """The user's own models that speak a dialect."""
 
     @property
     def models(self) -> list[str]:
-        """The names of its generation models."""
+        """The names of the models that are probed."""
         return list(self.step_timeouts)
+
+    def offering(self, names: Sequence[str]) -> "Deployment":
+        """The same, with these models probed too, since a gateway is to offer them."""
+        known = [*self.step_timeouts, *self.front_models]
+        for name in names:
+            if name not in known:
+                raise SetupError(
+                    f"--openai-model {name} is not a model that speaks a dialect. There "
+                    f"{'are: ' + ', '.join(known) if known else 'is none'}."
+                )
+        # Which generation model a front model calls is not known.
+        longest = max(self.step_timeouts.values(), default=Settings.step_timeout)
+        added = {name: longest for name in names if name in self.front_models}
+        return replace(self, step_timeouts={**self.step_timeouts, **added})
 
 
 @contextlib.contextmanager
@@ -70,8 +87,13 @@ def launch(
 
 @contextlib.contextmanager
 def prepare(
-    served: Served, installation: Installation, log: Path | None, progress: Progress
+    served: Served,
+    installation: Installation,
+    log: Path | None,
+    progress: Progress,
+    triton_flags: Sequence[str] = (),
 ) -> Iterator[Deployment]:
+    """`triton_flags` come last, so a size that they give a CUDA pool replaces genloop's."""
     with tempfile.TemporaryDirectory(prefix="genloop-") as scratch, janitor(Path(scratch)):
         flags, device = [], None
         if exports.is_repository(served.model):
@@ -91,6 +113,7 @@ def prepare(
             flags.append("--disable-auto-complete-config")
 
         models = exports.generation_models(folder)
+        front_models = [name for name in dialect_models(folder) if name not in models]
         use_gpu = device != "cpu" and gpu_count() > 0
         if use_gpu:
             _warn_of_missing_kernels(folder, models, progress)
@@ -100,11 +123,13 @@ def prepare(
             hosted = Path(scratch, "hosted")
             host_onnx_models(folder, hosted)
             folder = hosted
+        flags += triton_flags
         place = log or _new_log()
         progress(f"Starting Triton; its log is {log_name(place)}")
         yield Deployment(
             {name: _step_timeout(folder / name) for name in models},
             lambda ports: run_server(installation, folder, ports, place, flags, use_gpu),
+            front_models,
         )
 
 

@@ -21,6 +21,7 @@ from genloop.repository.janitor import janitor
 STANDARD_OUTPUT = Path("-")
 """As a log file, this stands for the launcher's own standard output."""
 
+_BAD_FLAG = "unrecognized option|invalid option|option '--|Unexpected argument|Bad option"
 _START_SECONDS = 900
 _EXIT_SECONDS = 5
 # The Python backend puts paths in a shell command unquoted, and its stub reads them as ASCII.
@@ -132,12 +133,13 @@ def _wait_until_ready(server: Server, log_start: int) -> None:
 
 def _cause(log: str) -> str:
     """Find in Triton's log why it did not start."""
+    log = re.sub(r'(Bad option: ".*")\.\n', r"\1: ", log)  # The reason is on the next line.
     # Triton writes each message as a JSON string, with its line ends escaped.
     lines = log.replace("\\n", "\n").replace('\\"', '"')
     error = untag(lines)
     if error:
         return str(error).rstrip('"')
-    found = re.search(r"(failed to load '|Poll failed|Error parsing).*", lines)
+    found = re.search(rf"(failed to load '|Poll failed|Error parsing|{_BAD_FLAG}).*", lines)
     cause = found[0] if found else lines.strip().rpartition("\n")[2]
     cause = cause.rstrip('".')
     return f"Triton did not start: {cause}."
