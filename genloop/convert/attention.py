@@ -164,6 +164,7 @@ def _check_root_of_scale(graph: Graph, scaled: ir.Node, head_size: int) -> None:
     graph.check_number(reciprocal, graph.number(reciprocal.inputs[0]), 1)
     last = graph.need(graph.need(reciprocal.inputs[1], "Sqrt").inputs[0], "Slice")
     graph.need(last.inputs[0], "Shape")
+    graph.check_sizes(last.outputs[0])
     graph.check_number(last, graph.number(last.inputs[1]), -1)
 
 

@@ -18,8 +18,9 @@ def check_positions(graph: Graph, value: ir.Value | None) -> None:
 def check_lengths(graph: Graph, last_positions: ir.Value | None, total: ir.Value | None) -> None:
     """Check GroupQueryAttention's two lengths, which follow from the attention mask."""
     count = graph.operand(_uncast(graph, last_positions, *_INTEGERS), "Sub", 1)
-    graph.check_same(graph.need(count, "ReduceSum").inputs[0], graph.input("attention_mask"))
-    graph.check_sizes(total)
+    mask, *axes = graph.need(count, "ReduceSum").inputs
+    graph.check_same(mask, graph.input("attention_mask"))
+    graph.check_sizes(total, *axes)
 
 
 def check_padding_mask(graph: Graph, value: ir.Value | None) -> None:

@@ -89,8 +89,7 @@ def rope_parameters(arrays: list[Floats]) -> dict[str, Any]:
     found = arrays[0].astype(np.float64) if len(arrays) == 1 else _frequencies(*arrays)
     if len(found) > 1 and (found > 0).all() and (np.diff(found) < 0).all():
         for parameters, frequencies in _candidates(found):
-            # The first test is rough, and saves working out a table for most candidates.
-            if np.allclose(frequencies, found, rtol=0.02) and _reproduces(frequencies, arrays):
+            if _reproduces(frequencies, arrays):
                 return parameters
     raise MismatchError("Its rotary angles are not those of default, linear or llama3 rope.")
 
@@ -136,6 +135,11 @@ def _reproduces(frequencies: Floats, arrays: list[Floats]) -> bool:
         return np.allclose(frequencies, arrays[0], rtol=_ANGLE_ROUNDING, atol=0)
     cos, sin = arrays
     rounding = float(np.finfo(cos.dtype).eps)
-    angles = np.outer(np.arange(len(cos)), frequencies)
-    errors = np.maximum(abs(np.cos(angles) - cos), abs(np.sin(angles) - sin))
-    return bool((errors <= 2 * rounding + angles * _ANGLE_ROUNDING).all())
+
+    def matches(positions: Floats) -> bool:
+        angles = np.outer(positions, frequencies)
+        errors = abs(np.cos(angles) - cos[positions]), abs(np.sin(angles) - sin[positions])
+        return bool((np.maximum(*errors) <= 2 * rounding + angles * _ANGLE_ROUNDING).all())
+
+    # Two rows rule out nearly every wrong candidate, and a whole table can have millions of angles.
+    return matches(np.array([1, len(cos) - 1])) and matches(np.arange(len(cos)))
