@@ -60,6 +60,7 @@ def read_window(graph: Graph, bias: ir.Value | None) -> int | None:
         elif node.op_type == "Gather":
             check_padding_mask(graph, node.outputs[0])
         elif node.op_type == "ConstantOfShape":
+            graph.check_sizes(node.outputs[0])
             if "value" not in node.attributes or not attribute(node, "value").numpy().all():
                 refuse(node, "hides every token")
         elif node is not causal:

@@ -88,9 +88,11 @@ def rope_parameters(arrays: list[Floats]) -> dict[str, Any]:
     """The config's rope parameters that give these tables at every position, or frequencies."""
     found = arrays[0].astype(np.float64) if len(arrays) == 1 else _frequencies(*arrays)
     if len(found) > 1 and (found > 0).all() and (np.diff(found) < 0).all():
+        tried = set()  # Many candidates are the same, such as all those whose factor is 1.
         for parameters, frequencies in _candidates(found):
-            if _reproduces(frequencies, arrays):
+            if frequencies.tobytes() not in tried and _reproduces(frequencies, arrays):
                 return parameters
+            tried.add(frequencies.tobytes())
     raise MismatchError("Its rotary angles are not those of default, linear or llama3 rope.")
 
 
