@@ -39,6 +39,9 @@ def export(
     quantize: flags.Quantize = QuantizeChoice.none,
     tokenizer: flags.Tokenizer = None,
     gpus: flags.Gpus = None,
+    step_only: Annotated[
+        bool, Option("--step-only", help="Write only NAME_step, for a Generator in your own model.")
+    ] = False,
     bundle: flags.Bundle = False,
     overwrite: flags.Overwrite = False,
 ) -> None:
@@ -50,7 +53,9 @@ def export(
     target = Target(kind, precision, backend.value, quantize.quantization)
     settings.check_device(kind)
     check_processors(settings.logits_processors)
-    names = [settings.name]
+    if step_only:
+        _check_step_only(settings, target, bundle)
+    names = [] if step_only else [settings.name]
     if not settings.in_process:
         names += settings.step_names + settings.draft_names
     exports.check_destination(directory, names, overwrite)
@@ -61,11 +66,30 @@ def export(
             # Check again, because another export may have finished during the download.
             exports.check_destination(directory, names, overwrite)
             progress(f"Exporting for {kind}")
-            exports.export_repository(checkpoint, directory, settings, target, bundle)
+            if step_only:
+                exports.export_step_model(checkpoint, directory, settings, target)
+            else:
+                exports.export_repository(checkpoint, directory, settings, target, bundle)
     console.print(f"Wrote {' and '.join(names)} to {directory}")
     if for_tensorrt and (command := exports.finish_tensorrt(directory, settings)):
         console.print("TensorRT is not installed. Build the plan on the GPU that will serve it:")
         print(command)
+
+
+def _check_step_only(settings: Settings, target: Target, bundle: bool) -> None:
+    if target.standard:
+        raise SetupError(
+            "--step-only needs --backend python. Another step model keeps no cache, so a "
+            "Generator can call it beside its generation model."
+        )
+    given = {
+        "--in-process": settings.in_process,
+        "--frontends": settings.frontends,
+        "--bundle": bundle,
+    }
+    for flag, is_given in given.items():
+        if is_given:
+            raise SetupError(f"{flag} is for a generation model, and --step-only writes none.")
 
 
 def attach(

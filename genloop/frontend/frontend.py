@@ -106,7 +106,7 @@ class Frontend:
             elif request.streaming:
                 (routine if stream.has_had_tokens else urgent)[stream.sender].append(stream)
                 stream.has_had_tokens = True
-            elif request.options.stop or len(stream.updates) >= _MAX_UNREAD_UPDATES:
+            elif request.may_stop_on_text or len(stream.updates) >= _MAX_UNREAD_UPDATES:
                 routine[stream.sender].append(stream)
         for sender in urgent.keys() | routine.keys():
             sender.post(urgent[sender], routine[sender])
@@ -216,7 +216,7 @@ class Frontend:
         with self._lock:
             if self._streams.pop(stream.sequence_id, None):
                 self._admission.give_back(stream.ticket, 1)
-                # The engine does not know of a stop string or a cancellation.
+                # The engine does not know of a stop string, a stop rule or a cancellation.
                 if not stream.has_had_last_update:
                     self._engine.send([Abort(stream.sequence_id)])
 

@@ -1,4 +1,4 @@
-"""Turns a sequence's updates into outputs: text, stop strings, ids and log probabilities."""
+"""Turns a sequence's updates into outputs: text, stops, ids and log probabilities."""
 
 from typing import Any
 
@@ -6,6 +6,8 @@ import numpy as np
 
 from genloop.device.base import Array
 from genloop.frontend.device_ids import DeviceIds, IdWindow
+from genloop.frontend.stop_rules import StopRules
+from genloop.protocol.errors import GenerationError
 from genloop.protocol.messages import ResultArrays, TokenDetails, Update
 from genloop.protocol.request import FinishReason, Logprob, Output, Request
 from genloop.protocol.sampling import TokenLogprobs
@@ -24,7 +26,10 @@ class OutputState:
         options = request.options
         skip_special = options.skip_special_tokens
         self.finish_reason: FinishReason | None = None
+        self.error: GenerationError | None = None
+        """Set if a stop rule has raised. The token that it was asked about is dropped."""
         self._options = options
+        self._rules = StopRules(request.stop_rules) if request.stop_rules else None
         self._index = index
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt, skip_special)
@@ -33,7 +38,7 @@ class OutputState:
         self._prompt_length = len(prompt)
         self._length = len(prompt)
         self._unsearched_length = len(prompt) + options.min_tokens
-        """Up to this length, the sequence is not searched for stop strings."""
+        """Up to this length, neither a stop string nor a stop rule ends the sequence."""
         self._cumulative_logprob = 0.0
         # The rest is what the next output will carry.
         self._tokens: list[int] = []
@@ -51,20 +56,20 @@ class OutputState:
         return bool(self._tokens)
 
     def add(self, update: Update, arrays: ResultArrays) -> None:
-        """Tokens that come after a stop string are dropped."""
-        if self.finish_reason:
+        """Tokens that come after a stop string or a stop rule's end are dropped."""
+        if self.finish_reason or self.error:
             return
         _, tokens, reason, _, details = update
         length_before = self._length
         ends_with_end_id = reason is FinishReason.STOP and bool(tokens)  # A probe may have none.
         hides_last = ends_with_end_id and not self._shows_end_token(tokens[-1])
         shown = tokens[:-1] if hides_last else tokens
-        if self._options.stop:
+        if self._options.stop or self._rules:
             self._search(shown)
         else:
             self._pieces += map(self._detokenizer.push, shown)
             self._length += len(shown)
-        if reason and not self.finish_reason:
+        if reason and not (self.finish_reason or self.error):
             self._length += hides_last
             self.finish(reason)
         count = self._length - length_before
@@ -122,12 +127,26 @@ class OutputState:
         return Logprob(token, text, logprob, rank, top, own_bytes)
 
     def _search(self, tokens: list[int]) -> None:
-        """Read the tokens up to the one that completes a stop string."""
+        """Read the tokens up to the one that completes a stop string, or that a rule stops at."""
         for token in tokens:
+            piece = self._detokenizer.push(token)
+            try:
+                is_last = self._rules_stop_at(token, piece)
+            except GenerationError as error:
+                self.error = error
+                return
             self._length += 1
-            self._append(self._detokenizer.push(token), self._stops.stand_ins.get(token, ""))
+            self._append(piece, self._stops.stand_ins.get(token, ""))
+            if is_last:
+                self.finish(FinishReason.STOP)
             if self.finish_reason:
                 return
+
+    def _rules_stop_at(self, token: int, piece: str) -> bool:
+        if not self._rules:
+            return False
+        self._rules.push(token, piece)
+        return self._length >= self._unsearched_length and self._rules.should_stop()
 
     def _append(self, piece: str, stand_in: str = "") -> None:
         if self._length <= self._unsearched_length:

@@ -155,7 +155,9 @@ class Sender:
         else:
             if stream.request.streaming and state.has_news:
                 stream.sink.send(state.take())
-            if failure:
+            if state.error:
+                self._end(stream, state.error)
+            elif failure:
                 self._end(stream, failure.as_error())
         self._profile.add("send", start)
 

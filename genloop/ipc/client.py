@@ -29,8 +29,10 @@ class RemoteEngineSite:
     stale_reason = ""
     """Always empty, since the server itself stops its frontends when its engine is stale."""
 
-    def __init__(self, name: str, gpu: int | None) -> None:
+    def __init__(self, name: str, gpu: int | None, absent_reason: str = "") -> None:
+        """`absent_reason` is the error's text if no engine has this name."""
         self.profile = StepProfile()
+        self._absent_reason = absent_reason or _GONE
         self._name = name
         self._unpacker = ArrayUnpacker(gpu)
 
@@ -75,7 +77,7 @@ class RemoteEngineSite:
             except OSError:
                 connection.close()
         if not found:
-            raise UnavailableError(_GONE)
+            raise UnavailableError(self._absent_reason)
         *older, (_, newest) = sorted(found, key=lambda each: each[0])
         for _, channel in older:
             channel.close()

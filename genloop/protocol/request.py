@@ -2,6 +2,7 @@
 
 import builtins
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -36,6 +37,10 @@ _RANGES: dict[str, tuple[float, float]] = {
 # A temperature below this counts as greedy. Dividing by it could overflow float32, and would not
 # change which token is drawn.
 _GREEDY_BELOW = 1e-5
+
+
+StopRule = Callable[[tuple[int, ...], str], object]
+"""Given an output's token ids and text so far, it returns something true to end that output."""
 
 
 class FinishReason(enum.StrEnum):
@@ -144,6 +149,13 @@ class Request:
     return_logits: bool = False
     return_token_ids: bool = False
     is_probe: bool = False
+    stop_rules: tuple[StopRule, ...] = ()
+    """Only code in the server can give these. They never leave the frontend."""
+
+    @property
+    def may_stop_on_text(self) -> bool:
+        """Whether the frontend may end it before the engine would."""
+        return bool(self.options.stop or self.stop_rules)
 
 
 @dataclass(frozen=True, slots=True)

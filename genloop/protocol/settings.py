@@ -29,6 +29,8 @@ DialectName = Literal["vllm", "trtllm"]
 SampleIn = Literal["step_model", "generation_model"]
 
 MAX_FRONTENDS = 16
+GENERATOR_FOLDER = "generator"
+"""Where a step model that was exported alone keeps its tokenizer and settings for a `Generator`."""
 
 # Triton's Python backend puts the name in a shell command without quoting it.
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,99}")

@@ -18,7 +18,7 @@ from genloop.protocol.manifest import (
     read_manifest,
 )
 from genloop.protocol.model_config import CONFIG_FILE, parameters_of, read_config
-from genloop.protocol.settings import Settings
+from genloop.protocol.settings import GENERATOR_FOLDER, Settings
 from genloop.repository import configs
 from genloop.repository.bundle import bundle_packages
 from genloop.repository.frontends import frontends_for_this_machine
@@ -116,6 +116,21 @@ def export_repository(
             bundle_packages(step, target.device, "text", "graph")
             if calls_draft:
                 bundle_packages(_draft_folder(staged, settings), target.device, "text", "graph")
+
+
+def export_step_model(checkpoint: Path, folder: Path, settings: Settings, target: Target) -> None:
+    """Export without a generation model, so that a user's `Generator` can have the cache.
+
+    What the generation model would hold, its tokenizer and its settings, goes into the step model.
+    """
+    with staging(folder) as staged:
+        write_models(checkpoint, staged, settings, target)
+        add_processors(staged, settings)
+        generation, step = _version_folders(staged, settings)
+        (generation / "model.py").unlink()
+        (generation.parent / CONFIG_FILE).rename(generation / CONFIG_FILE)
+        generation.rename(step / GENERATOR_FOLDER)
+        (staged / settings.name).rmdir()
 
 
 def finish_tensorrt(folder: Path, settings: Settings) -> str | None:

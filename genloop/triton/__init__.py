@@ -6,13 +6,19 @@ at import time. Exported repositories name the classes in `generation_model` and
 those two paths are part of the export format.
 """
 
+from typing import TYPE_CHECKING, Any
+
 from genloop.protocol.errors import ModelError, ModelTimeoutError
 from genloop.triton.bls import Model
 from genloop.triton.memory import limit_memory, release_memory
 from genloop.triton.stream import ResponseStream, decoupled
 from genloop.triton.tensors import as_array, as_cupy, as_numpy, to_tensor
 
+if TYPE_CHECKING:
+    from genloop.triton.generator import Generator
+
 __all__ = [
+    "Generator",
     "Model",
     "ModelError",
     "ModelTimeoutError",
@@ -25,3 +31,12 @@ __all__ = [
     "release_memory",
     "to_tensor",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`Generator` is imported on first use, so that the rest of the toolkit needs only NumPy."""
+    if name != "Generator":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from genloop.triton.generator import Generator
+
+    return Generator

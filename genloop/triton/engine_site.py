@@ -8,32 +8,22 @@ from genloop.engine.speculation.length import Costs
 from genloop.engine.speculation.speculator import Speculator
 from genloop.engine.stats import Stats
 from genloop.protocol.errors import ModelError, UnavailableError
-from genloop.protocol.manifest import Callee
 from genloop.protocol.profile import StepProfile
 from genloop.protocol.report import Report
-from genloop.protocol.settings import Settings
 from genloop.protocol.step import Placement, WorkerHandle, WorkerInfo
-from genloop.text.tokenizer import Tokenizer
-from genloop.triton.instance import Instance
+from genloop.triton.generator_setup import Setup
 from genloop.triton.placement import open_worker_site
 
 
 class LocalEngineSite:
     """It implements `EngineSite`."""
 
-    def __init__(
-        self,
-        instance: Instance,
-        callee: Callee | None,
-        tokenizer: Tokenizer,
-        settings: Settings,
-        stats: Stats,
-    ) -> None:
+    def __init__(self, setup: Setup, stats: Stats) -> None:
         self.profile = StepProfile()
-        self._on_gpu = instance.gpu is not None
-        self._settings = settings
+        self._on_gpu = setup.instance.gpu is not None
+        self._settings = setup.settings
         self._stats = stats
-        self._worker_site = open_worker_site(instance, callee, tokenizer, settings)
+        self._worker_site = open_worker_site(setup)
         self._connecting = ThreadPoolExecutor(1, "genloop-connect")
         self._engine: Engine | None = None
 

@@ -26,6 +26,7 @@ class Instance:
     name: str
     version: str
     folder: Path
+    repository: Path
     parameters: dict[str, str]
     inputs: list[str]
     gpu: int | None
@@ -63,6 +64,7 @@ def loading(args: dict[str, str]) -> Iterator[Instance]:
             name=args["model_name"],
             version=args["model_version"],
             folder=Path(args["model_repository"], args["model_version"]),
+            repository=Path(args["model_repository"]).parent,
             parameters={key: value["string_value"] for key, value in config["parameters"].items()},
             inputs=[tensor["name"] for tensor in config["input"]],
             gpu=gpu,

@@ -14,6 +14,7 @@ from genloop.protocol.settings import Settings
 from genloop.protocol.step import Placement, StepPlan, StepReply, WorkerHandle, WorkerInfo
 from genloop.text.tokenizer import Tokenizer
 from genloop.triton import runners
+from genloop.triton.generator_setup import Setup
 from genloop.triton.instance import Instance
 from genloop.triton.step_client import StepClient
 from genloop.worker.grammar.compiler import Compiler
@@ -34,17 +35,16 @@ class WorkerSite(Protocol):
     def close(self) -> None: ...
 
 
-def open_worker_site(
-    instance: Instance, callee: Callee | None, tokenizer: Tokenizer, settings: Settings
-) -> WorkerSite:
+def open_worker_site(setup: Setup) -> WorkerSite:
+    callee, settings = setup.callee, setup.settings
     if callee and settings.speculate:
         raise SetupError("speculate needs a step model with genloop's own graph.")
     # Exports of format 1 have no `sample_in`, and their step models have no worker.
     if settings.sample_in != "step_model":
-        return LocalWorkerSite(instance, callee, tokenizer, settings)
+        return LocalWorkerSite(setup)
     if callee:
         raise SetupError("sample_in can be step_model only with genloop's own step model.")
-    return StepModelWorker(instance, settings)
+    return StepModelWorker(setup.instance, settings)
 
 
 class StepModelWorker:
@@ -83,16 +83,16 @@ class StepModelWorker:
 class LocalWorkerSite:
     """The worker is in the generation model. Its model is behind BLS calls, or here as well."""
 
-    def __init__(
-        self, instance: Instance, callee: Callee | None, tokenizer: Tokenizer, settings: Settings
-    ) -> None:
+    def __init__(self, setup: Setup) -> None:
+        instance, settings = setup.instance, setup.settings
+        callee, tokenizer = setup.callee, setup.tokenizer
         in_process = settings.in_process
         self.placement = Placement.IN_PROCESS if in_process else Placement.GENERATION_MODEL
         self.client: StepClient | None = None
         self._instance = instance
         self._profile = StepProfile()
         self._thread, self._device = start_worker_thread(instance.gpu)
-        loading = self._thread.submit(load_processors, instance.folder, settings.logits_processors)
+        loading = self._thread.submit(load_processors, instance.folder, setup.processors)
         self._processors = loading.result()
         self._compiler = Compiler(tokenizer)
         self._worker: Worker | None = None

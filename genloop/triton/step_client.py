@@ -1,6 +1,7 @@
 """BLS calls to the step model that one of a generation model's parameters names."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -13,6 +14,13 @@ from genloop.protocol.lease import new_holder
 from genloop.protocol.report import Traffic
 from genloop.triton.bls import Model, Outputs
 from genloop.triton.instance import Instance
+
+_clients_of: Counter[str] = Counter()
+"""How many clients this process has made for each step model."""
+_SHARING = (
+    "Several models can share one cache through a generation model that has --frontends 2 or "
+    "more: give Generator that model's name."
+)
 
 
 class StepClient:
@@ -27,17 +35,25 @@ class StepClient:
                 f"{parameter}, and it has {instance.replicas} for {','.join(names) or 'none'}."
             )
         self.name = names[instance.replica]
-        self.folder: Path = instance.folder.parents[1] / self.name / "1"
+        self.folder: Path = instance.repository / self.name / "1"
         self.stale_reason = ""
         """Empty, unless the step model has changed so much that the engine must start afresh."""
         self.last_call: list[Traffic] = []
-        self._holder = new_holder(f"{instance.name}/{instance.replica}")
+        # Two Generators in one model must not pass for one, or each would take the other's cache.
+        _clients_of[self.name] += 1
+        suffix = f"#{_clients_of[self.name]}" if _clients_of[self.name] > 1 else ""
+        self._holder = new_holder(f"{instance.name}/{instance.replica}{suffix}")
         self._host_outputs = host_outputs
         self._claimed: tuple[str, bytes] | None = None
 
     def claim(self, output: str) -> bytes:
         """Take over the step model's cache. Returns the JSON with which it describes itself."""
-        description = self._describe(output)
+        try:
+            description = self._describe(output)
+        except ModelError as error:
+            if isinstance(untag(str(error)), SetupError):  # Another model has the cache.
+                raise ModelError(f"{error} {_SHARING}", self.name) from error
+            raise
         self._claimed = output, description
         self.stale_reason = ""
         return description

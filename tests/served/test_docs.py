@@ -52,6 +52,7 @@ def test_every_option_and_public_name_is_listed():
 def test_every_name_of_the_toolkit_and_every_override_is_listed():
     source = (ROOT / "genloop/triton/__init__.py").read_text()
     toolkit, own = ((ROOT / "docs" / page).read_text() for page in ("toolkit.md", "own-models.md"))
+    toolkit += (ROOT / "docs/own-loops.md").read_text()
     names = re.findall(r'^    "(\w+)",$', source, re.M)
     assert names
     assert [name for name in names if not re.search(rf"`@?{name}\b", toolkit)] == []

@@ -64,7 +64,7 @@ def test_a_bad_repository_fails_at_load_in_one_line(repository, file, old, new, 
 def test_the_checked_in_repository_says_what_it_lacks(tmp_path):
     checked_in = Path(__file__).parents[2] / "model_repository"
     left_out = shutil.ignore_patterns(
-        "model.onnx*", "tokenizer", "cascade*", "counter", "guard", "pipeline*"
+        "model.onnx*", "tokenizer", "cascade*", "counter", "guard", "storyteller", "pipeline*"
     )
     repository = shutil.copytree(checked_in, tmp_path / "models", ignore=left_out)
     with pytest.raises(SetupError, match=r"is missing\. `genloop export`"), serve_stock(repository):

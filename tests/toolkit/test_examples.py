@@ -15,7 +15,9 @@ from tests.support.serving import as_dict, infer, metric, plain_stream, serve_re
 def server(tmp_path_factory, device):
     folder = tmp_path_factory.mktemp("examples") / "models"
     examples = Path(__file__).parents[2] / "model_repository"
-    shutil.copytree(examples, folder, ignore=shutil.ignore_patterns("genloop*", "guard"))
+    shutil.copytree(
+        examples, folder, ignore=shutil.ignore_patterns("genloop*", "guard", "storyteller")
+    )
     with pytest.MonkeyPatch.context() as patch:
         if device == "cpu":
             patch.setenv("CUDA_VISIBLE_DEVICES", "")
