@@ -54,7 +54,7 @@ def export(
     settings.check_device(kind)
     check_processors(settings.logits_processors)
     if step_only:
-        _check_step_only(settings, target, bundle)
+        _check_step_only(directory, settings, target, bundle)
     names = [] if step_only else [settings.name]
     if not settings.in_process:
         names += settings.step_names + settings.draft_names
@@ -76,7 +76,13 @@ def export(
         print(command)
 
 
-def _check_step_only(settings: Settings, target: Target, bundle: bool) -> None:
+def _check_step_only(directory: Path, settings: Settings, target: Target, bundle: bool) -> None:
+    for name, callees in exports.generation_models(directory).items():
+        if settings.step_name in callees:
+            raise SetupError(
+                f"{directory / name} calls {settings.step_name}, which serves one caller. For "
+                "--step-only, remove it first or choose another --name."
+            )
     if target.standard:
         raise SetupError(
             "--step-only needs --backend python. Another step model keeps no cache, so a "

@@ -18,6 +18,7 @@ from tests.support.graphs import write_graph
 from tests.support.oracle import Oracle
 from tests.support.processors import STEER, WATERMARK, steered, watermark_score
 from tests.support.serving import (
+    edit,
     eventually,
     infer,
     metric,
@@ -220,6 +221,20 @@ def test_a_generator_that_cannot_work_says_why_when_it_loads(server, arguments, 
         post(server, f"repository/models/{tmp_path.name}/load")
     with failure.value as response:
         assert re.search(message, json.load(response)["error"])
+
+
+def test_an_engine_that_cannot_be_shared_and_a_misplaced_processor_are_explained(server, tiny):
+    models = server.log.with_suffix("")
+    run("export", tiny(), models, "--name=single", "--device=cpu", "--logits-processor", STEER)
+    edit(models / "single_step/config.pbtxt", "logits_processors/processors.py:steer", "")
+    add_loop(models, "second", model="single")
+    for name in ("single_step", "single", "second"):
+        post(server, f"repository/models/{name}/load").close()
+    assert "Export it with --frontends 2 or more" in ask(server, "second", prompt="a")
+    [error] = infer(server, model="single", text_input="a")
+    assert "must have the logits processors steer in its own config, and it has none" in error
+    with pytest.raises(SetupError, match="calls single_step, which serves one caller"):
+        run("export", tiny(), models, "--name=single", "--step-only", "--overwrite")
 
 
 @pytest.mark.parametrize("flag", ["--in-process", "--backend=onnxruntime", "--frontends=2"])
