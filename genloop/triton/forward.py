@@ -31,7 +31,6 @@ class Source(Protocol):
     """What a forwarded call needs of the `ResponseStream` that it comes from."""
 
     inputs: dict[str, Array]
-    arrived_at: float
 
     @property
     def parameters(self) -> dict[str, Any]: ...
@@ -48,7 +47,9 @@ class ForwardedCall:
         model: Model,
         replacements: Mapping[str, object],
         requested: Collection[str],
+        arrived_at: float,
     ) -> None:
+        """`requested` and `arrived_at` are the source's outputs, and its time of arrival."""
         self._source = source
         self._model = model
         self._loop = asyncio.get_running_loop()
@@ -64,7 +65,7 @@ class ForwardedCall:
         control = forwarding.read_control(source.inputs)
         self._is_control = control is not None
         if isinstance(control, Cancel):
-            _cancel_keys.cancel(control.key, source.arrived_at)
+            _cancel_keys.cancel(control.key, arrived_at)
         rows = forwarding.rows(source.inputs, ["cancel_key"])
         self._client_keys = {row["cancel_key"] for row in rows if row}
 
@@ -83,7 +84,7 @@ class ForwardedCall:
             raise
         self._reader = _start(self._read(responses))
         self._reader.add_done_callback(self._clean_up)
-        _cancel_keys.listen(self._client_keys, source.arrived_at, self.cancel)
+        _cancel_keys.listen(self._client_keys, arrived_at, self.cancel)
 
     def __await__(self) -> Generator[Any, None, None]:
         return self._pass_on().__await__()

@@ -33,8 +33,6 @@ from genloop.triton.tensors import as_arrays, to_tensor
 
 if TYPE_CHECKING:
     from genloop.triton.forward import ForwardedCall
-else:
-    ForwardedCall = Any  # This keeps the annotations readable at run time.
 
 _POLL_SECONDS = 0.05
 _CODES = {
@@ -57,20 +55,27 @@ class ResponseStream:
         self._lock = threading.RLock()
         self._requested = frozenset(request.requested_output_names())
         self.inputs = {name: _kept(array) for name, array in as_arrays(request.inputs()).items()}
-        self.arrived_at = time.monotonic()
+        self._arrived_at = time.monotonic()
         self._parameters_json = request.parameters()
+        self._parameters: dict[str, Any] | None = None
         self._forwarded: list[ForwardedCall] = []
         self._sender = _sender_for(request, self._requested)
         # Last: if reading the inputs raises, Triton ends the request and `__del__` must not.
         self._ended = self._cancelled = False
 
-    @functools.cached_property
+    @property
     def parameters(self) -> dict[str, Any]:
-        """The request's parameters: strings, numbers and booleans, by name."""
-        try:
-            return dict(json.loads(self._parameters_json or "{}"))
-        except ValueError as error:
-            raise InvalidRequestError(f"the request's parameters cannot be read: {error}") from None
+        """The request's parameters by name. `forward` sends them as they are then."""
+        if self._parameters is None:
+            try:
+                self._parameters = dict(json.loads(self._parameters_json or "{}"))
+            except ValueError as error:
+                raise InvalidRequestError(f"the parameters cannot be read: {error}") from None
+        return self._parameters
+
+    @parameters.setter
+    def parameters(self, parameters: dict[str, Any]) -> None:
+        self._parameters = parameters
 
     @property
     def is_control(self) -> bool:
@@ -97,7 +102,7 @@ class ResponseStream:
 
     def forward(
         self, model: Model, inputs: Mapping[str, object] | None = None, /, **named: object
-    ) -> ForwardedCall:
+    ) -> "ForwardedCall":
         """Send this request's inputs, parameters and requested outputs to another model.
 
         Inputs given here replace the request's, and None leaves one out. Await the result to pass
@@ -108,7 +113,8 @@ class ResponseStream:
         with self._lock:
             if self._ended:
                 raise RuntimeError("This stream has ended.")
-            call = ForwardedCall(self, model, {**(inputs or {}), **named}, self._requested)
+            replacements = {**(inputs or {}), **named}
+            call = ForwardedCall(self, model, replacements, self._requested, self._arrived_at)
             self._forwarded.append(call)
         return call
 
