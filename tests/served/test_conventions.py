@@ -141,7 +141,8 @@ def test_streams_of_different_lengths_share_calls(tiny, tmp_path, flavour):
         'output { name: "logits" data_type: TYPE_FP32 dims: [-1, 260] }',
         'backend: "onnxruntime" instance_group { kind: KIND_CPU } '
         'input { name: "input_ids" data_type: TYPE_INT32 dims: [1, 400] } '
-        'output { name: "logits" data_type: TYPE_FP32 dims: [1, 400, 260] }',
+        # The native backend refuses to fix an output's dimension that the graph leaves open.
+        'output { name: "logits" data_type: TYPE_FP32 dims: [-1, -1, 260] }',
     ],
     ids=["no config", "batching", "fixed shape"],
 )
