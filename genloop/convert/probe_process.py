@@ -1,7 +1,7 @@
 """Reads a `Probe` from standard input, and writes its logits to the file that is its argument."""
 
+import os
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -19,18 +19,21 @@ from genloop.worker.runtime.session import open_session
 _ONNX_NAMES = {"float": "float32"}
 
 
-def file_logits(probe: Probe) -> Iterator[Floats]:
-    session = open_session(Path(probe.path), probe.gpu)
-    types = {value.name: _numpy_type(value.type) for value in session.get_inputs()}
-    empty = {}
-    for value in session.get_inputs():
-        if value.name.startswith("past_key_values."):
-            length = probe.empty_pasts[int(value.name.split(".")[1])]
-            shape = (1, value.shape[1], length, probe.head_size)
-            empty[value.name] = np.zeros(shape, types[value.name])
-    outputs = ["logits", *(name.replace("past_key_values", "present") for name in empty)]
-    for text in probe.texts:
-        pasts, rows = empty, []
+class _File:
+    def __init__(self, probe: Probe) -> None:
+        self._session = open_session(Path(probe.path), probe.gpu)
+        inputs = self._session.get_inputs()
+        self._types = {value.name: _numpy_type(value.type) for value in inputs}
+        self._empty_pasts = {}
+        for value in inputs:
+            if value.name.startswith("past_key_values."):
+                length = probe.empty_pasts[int(value.name.split(".")[1])]
+                shape = (1, value.shape[1], length, probe.head_size)
+                self._empty_pasts[value.name] = np.zeros(shape, self._types[value.name])
+
+    def logits(self, text: list[int]) -> Floats:
+        pasts, rows = self._empty_pasts, []
+        outputs = ["logits", *(name.replace("past_key_values", "present") for name in pasts)]
         for start, end in steps(len(text)):
             first = start if pasts else 0
             inputs = {
@@ -38,27 +41,31 @@ def file_logits(probe: Probe) -> Iterator[Floats]:
                 "position_ids": list(range(first, end)),
                 "attention_mask": [1] * end,
             }
-            feed = {name: np.array([inputs[name]], types[name]) for name in inputs.keys() & types}
-            logits, *presents = session.run(outputs, feed | pasts)
-            pasts = dict(zip(empty, presents, strict=True))
+            taken = inputs.keys() & self._types
+            feed = {name: np.array([inputs[name]], self._types[name]) for name in taken}
+            logits, *presents = self._session.run(outputs, feed | pasts)
+            pasts = dict(zip(pasts, presents, strict=True))
             rows.append(logits[0, -min(ROWS_A_CHUNK, end - start) :].astype(np.float32))
-        yield np.concatenate(rows)
+        return np.concatenate(rows)
 
 
-def export_logits(probe: Probe) -> Iterator[Floats]:
-    folder, device = Path(probe.path), open_device(probe.gpu)
-    limits = Limits(max_context=max(map(len, probe.texts)), max_streams=1)
-    model = ExportedModel(folder, read_manifest(folder, StepManifest), limits, device)
-    blocks = range(model.capacity.blocks)
-    for text in probe.texts:
-        rows = []
+class _Export:
+    def __init__(self, probe: Probe) -> None:
+        folder = Path(probe.path)
+        limits = Limits(max_context=max(map(len, probe.texts)), max_streams=1)
+        self._device = open_device(probe.gpu)
+        manifest = read_manifest(folder, StepManifest)
+        self._model = ExportedModel(folder, manifest, limits, self._device)
+
+    def logits(self, text: list[int]) -> Floats:
+        blocks, rows = range(self._model.capacity.blocks), []
         for start, end in steps(len(text)):
             span = [start, end - start, min(ROWS_A_CHUNK, end - start), *blocks]
             ids = np.array(text[start:end], np.int32)
-            logits = model({"input_ids": ids, "spans": np.array([span], np.int32)})["logits"]
-            device.synchronize()
-            rows.append(to_host(logits).astype(np.float32))
-        yield np.concatenate(rows)
+            outputs = self._model({"input_ids": ids, "spans": np.array([span], np.int32)})
+            self._device.synchronize()
+            rows.append(to_host(outputs["logits"]).astype(np.float32))
+        return np.concatenate(rows)
 
 
 def _numpy_type(onnx_type: str) -> str:
@@ -68,8 +75,10 @@ def _numpy_type(onnx_type: str) -> str:
 
 def main() -> None:
     probe = msgspec.json.decode(sys.stdin.buffer.read(), type=Probe)
-    logits = file_logits(probe) if probe.side == "file" else export_logits(probe)
-    np.savez(sys.argv[1], *logits)
+    model = _File(probe) if probe.side == "file" else _Export(probe)
+    np.savez(sys.argv[1], *map(model.logits, probe.texts))
+    # A session must not outlive the CUDA stream that it runs on, and Python frees in any order.
+    os._exit(0)
 
 
 if __name__ == "__main__":
