@@ -63,7 +63,9 @@ _ATTRIBUTES: dict[str, dict[str, tuple[object, ...] | None]] = {
     "SkipLayerNormalization": {"epsilon": _ANY},
     "SkipSimplifiedLayerNormalization": {"epsilon": _ANY},
     "Softmax": {"axis": (-1, 3)},
+    "ScatterND": {"reduction": ("none",)},
     "Split": {"axis": (-1, 2), "num_outputs": _ANY},
+    "Trilu": {"upper": (1,)},
 }
 _INPUTS = {
     "Attention": range(6),

@@ -2,6 +2,7 @@
 
 The exporters were optimum-onnx 0.1.0, onnxruntime-genai 0.18.0 and mobius-onnx 0.1.0. A folder is
 named EXPORTER-CHECKPOINT, and ends in -fp16 where it was made in fp16: by the last two, for CUDA.
+The exporter called "older" is the same optimum with transformers 4.51.3 in place of 4.57.6.
 The weights are rounded to a few values, so that they compress.
 """
 

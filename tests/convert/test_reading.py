@@ -20,10 +20,12 @@ FAMILIES = ["llama", "llama3", "mistral", "qwen2", "qwen3"]
 FAMILIES += ["llama-fp16", "mistral-fp16", "qwen3-fp16"]
 FILES = [f"{tool}-{family}" for tool in ("optimum", "genai", "mobius") for family in FAMILIES]
 FILES += ["optimum-gpt2", "mobius-gpt2", "optimum-llama-no-past"]
-# The exporters dropped these models' sliding windows, and it is the file that counts.
+FILES += ["older-llama", "older-mistral", "older-qwen2", "older-qwen3"]
+# These files do not have their checkpoints' sliding windows, and it is the file that counts.
 WINDOWLESS = ["genai-mistral", "genai-mistral-fp16", "mobius-mistral", "mobius-qwen2"]
+WINDOWS = dict.fromkeys(WINDOWLESS, (None, None)) | {"older-qwen2": (12, 12)}
 FORMS = ["optimum-qwen2", "optimum-qwen3", "optimum-gpt2", "genai-qwen3", "genai-qwen3-fp16"]
-FORMS += ["mobius-qwen3", "mobius-llama-fp16", "mobius-gpt2"]
+FORMS += ["mobius-qwen3", "mobius-llama-fp16", "mobius-gpt2", "older-mistral"]
 
 
 def read(model):
@@ -45,8 +47,7 @@ def test_the_checkpoint_comes_back(exported, tmp_path, name):
     read(ir.load(case.file)).write(tmp_path, case.tokenizer)
 
     found, expected = map(checkpoint.read_decoder, (tmp_path, case.checkpoint))
-    if name in WINDOWLESS:
-        expected = replace(expected, windows=(None, None))
+    expected = replace(expected, windows=WINDOWS.get(name, expected.windows))
     assert found.epsilon == pytest.approx(expected.epsilon)
     np.testing.assert_array_equal(found.rope_frequencies, expected.rope_frequencies)
     apart = {"epsilon": 0, "rope_frequencies": None, "tied": True, "dtype": None}
@@ -98,7 +99,7 @@ def test_a_small_change_to_any_number_is_noticed(exported, name):
         for index, value in enumerate(node.inputs):
             tensor = value and ir.convenience.get_const_tensor(value)
             if tensor is not None and tensor.size == 1 and tensor.dtype.is_floating_point():
-                number = np.nan_to_num(tensor.numpy(), neginf=-20) * 1.01 + 1e-9
+                number = np.maximum(tensor.numpy(), -20) * 1.01 + 1e-9
                 changed = ir.val("changed", const_value=ir.tensor(number, name="changed"))
                 node.replace_input_with(index, changed)
                 assert is_refused(model), f"input {index} of {node.name}"
