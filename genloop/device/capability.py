@@ -5,6 +5,8 @@ from genloop.protocol.manifest import Precision
 
 AMPERE = 80
 """The first architecture to have bf16 and FlashAttention."""
+HOPPER = 90
+"""The first architecture on which a kernel can start before the one before it has ended."""
 
 # These describe the kernels in PyPI's onnxruntime-gpu wheels. scripts/environment.sh chooses a
 # wheel by the same facts.

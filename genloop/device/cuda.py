@@ -67,6 +67,10 @@ class CudaDevice:
     def compute_capability(self) -> int:
         return int(self._device.compute_capability)
 
+    @property
+    def multiprocessors(self) -> int:
+        return int(self._device.attributes["MultiProcessorCount"])
+
     def select(self) -> None:
         self._device.use()
 

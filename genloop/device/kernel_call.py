@@ -1,0 +1,15 @@
+"""One launch of a CUDA kernel, as data."""
+
+from typing import Any, NamedTuple
+
+
+class KernelCall(NamedTuple):
+    kernel: Any
+    """A CuPy RawKernel."""
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    arguments: tuple[Any, ...]
+    """CuPy arrays, NumPy arrays in pinned memory, integers, and None for a null pointer."""
+    starts_early: bool = False
+    """Whether it may start while the kernel before it runs, by programmatic dependent launch."""

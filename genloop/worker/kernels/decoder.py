@@ -1,0 +1,69 @@
+"""A dense Llama-like decoder as the kernels need to know it: its sizes, and its tensors' names."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Format = Literal["half", "int8", "int4", "fp8"]
+BITS: dict[Format, int] = {"half": 16, "int8": 8, "int4": 4, "fp8": 8}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Linear:
+    """A matrix with a row for each output. formats.cu describes how it is stored."""
+
+    outputs: int
+    inputs: int
+    format: Format = "half"
+    group: int = 0
+    """How many of a row's weights share a scale. It is 0 if they have none."""
+    weights: str
+    scales: str = ""
+    zero_points: str = ""
+    bias: str = ""
+
+    @property
+    def weights_per_load(self) -> int:
+        """How many fit in the 16 bytes that a thread loads at once."""
+        return 128 // BITS[self.format]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    head_size: int
+    rotary_size: int
+    scale: float
+    qk_epsilon: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    attention_gain: str
+    qkv: Linear
+    attention: Attention
+    query_gain: str = ""
+    key_gain: str = ""
+    cos: str
+    sin: str
+    key_cache: str
+    value_cache: str
+    window: int | None = None
+    attention_out: Linear
+    mlp_gain: str
+    gate_and_value: Linear
+    mlp_out: Linear
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decoder:
+    is_bf16: bool
+    epsilon: float
+    embedding: str
+    layers: tuple[Layer, ...]
+    final_gain: str
+    head: Linear
+
+    @property
+    def hidden(self) -> int:
+        return self.head.inputs

@@ -1,0 +1,197 @@
+"""The kernel launches of one step: an embedding, five for each layer, and the head."""
+
+import functools
+import itertools
+from collections.abc import Mapping
+from importlib import resources
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from genloop.device.base import Array, Device
+from genloop.protocol.limits import Capacity
+from genloop.worker.kernels.decoder import BITS, Decoder, Layer, Linear
+from genloop.worker.kernels.tiling import WARP, choose_tiling
+
+Ending = Literal["QKV", "GATED", "RESIDUAL", "LOGITS"]
+
+PLACE_FIELDS = 3
+"""The integers of a `Place` that come before its blocks."""
+_EMBED_THREADS = 256
+_ATTENTION_WARPS = 8
+_MAX_SPLITS = 16
+_SPLIT_TILES = 16
+"""Merging splits takes a few microseconds, so each must have this many tiles of the context."""
+_NO_WINDOW = 2**30
+
+
+class Launch(NamedTuple):
+    name: str
+    source: str
+    grid: tuple[int, int, int]
+    threads: int
+    shared_bytes: int
+    arguments: tuple[Array | int | None, ...]
+
+
+class StepLaunches:
+    """Owns the buffers between the kernels, for batches of up to `max_tokens`."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        tensors: Mapping[str, Array],
+        logits: Array,
+        capacity: Capacity,
+        max_tokens: int,
+        device: Device,
+        multiprocessors: int,
+    ) -> None:
+        """`tensors` has the weights and the caches, by their names in the graph."""
+        self._decoder = decoder
+        self._tensors: Mapping[str, Array | None] = {"": None, **tensors}
+        self._logits = logits
+        self._max_tokens = max_tokens
+        self._device = device
+        self._multiprocessors = multiprocessors
+        self._block_size = capacity.block_size
+        self._max_blocks = -(-capacity.max_context // capacity.block_size)
+        self._norms = 2 * len(decoder.layers) + 1
+        self._places = device.zeros((max_tokens, PLACE_FIELDS + self._max_blocks), np.int32)
+        self._stream = device.zeros((max_tokens, decoder.hidden), np.float32)
+        self._squares = device.zeros((self._norms + 1, max_tokens), np.float64)
+        widest = max(layer.qkv.outputs for layer in decoder.layers)
+        self._qkv = device.zeros((max_tokens, widest), np.float32)
+        # Attention has at most this many blocks when it splits, each with up to 8 heads of 128.
+        self._split_results = device.zeros((2 * multiprocessors, 8 * 128, 4), np.float32)
+        self._arrivals = device.zeros((multiprocessors,), np.int32)
+        self._staged: dict[tuple[Ending, int, int], Array] = {}
+
+    def first(self, tokens: int, ids: Array, host_places: Array, place_width: int) -> Launch:
+        """The only launch whose arguments change from step to step."""
+        decoder, layer = self._decoder, self._decoder.layers[0]
+        source = self._source("embed", VOCABULARY=decoder.head.outputs, NORMS=self._norms)
+        arguments = (
+            *(ids, host_places, place_width, self._places),
+            *self._named(decoder.embedding, layer.attention_gain),
+            *(self._stream, self._squares, *self._input_of(layer.qkv, "QKV")),
+        )
+        return Launch("embed", source, (tokens, 1, 1), _EMBED_THREADS, 0, arguments)
+
+    def rest(self, tokens: int) -> list[Launch]:
+        decoder = self._decoder
+        product = functools.partial(self._product, tokens)
+        launches = []
+        for index, (layer, after) in enumerate(itertools.pairwise([*decoder.layers, None])):
+            assert layer
+            before_attention, before_mlp = self._squares[2 * index + 1 : 2 * index + 3]
+            mlp_input = self._input_of(layer.gate_and_value, "GATED")
+            gated = self._input_of(layer.mlp_out, "RESIDUAL")
+            if after:
+                next_gain, next_input = after.attention_gain, self._input_of(after.qkv, "QKV")
+            else:
+                next_gain, next_input = decoder.final_gain, self._input_of(decoder.head, "LOGITS")
+            launches += [
+                product(layer.qkv, "QKV", before_attention, self._qkv),
+                self._attention(tokens, layer),
+                product(
+                    layer.attention_out,
+                    "RESIDUAL",
+                    before_attention,
+                    self._stream,
+                    mlp_input,
+                    layer.mlp_gain,
+                ),
+                product(layer.gate_and_value, "GATED", before_mlp, None, gated),
+                product(layer.mlp_out, "RESIDUAL", before_mlp, self._stream, next_input, next_gain),
+            ]
+        return [*launches, product(decoder.head, "LOGITS", self._squares[-1], self._logits)]
+
+    def _product(
+        self,
+        tokens: int,
+        linear: Linear,
+        ending: Ending,
+        squares: Array,
+        output: Array | None,
+        next_input: tuple[Array | None, int] = (None, 0),
+        next_gain: str = "",
+    ) -> Launch:
+        tiling = choose_tiling(linear, self._max_tokens, self._multiprocessors)
+        source = self._source(
+            "formats",
+            "product",
+            ENDING=ending,
+            INPUTS=linear.inputs,
+            OUTPUTS=linear.outputs // (2 if ending == "GATED" else 1),
+            BITS=BITS[linear.format],
+            FP8=int(linear.format == "fp8"),
+            GROUP=linear.group or linear.inputs,
+            ZERO_POINTS=int(bool(linear.zero_points)),
+            **{name.upper(): value for name, value in tiling._asdict().items()},
+        )
+        staged, _ = self._input_of(linear, ending)
+        arguments = (
+            *self._named(linear.weights, linear.scales, linear.zero_points, linear.bias),
+            *(staged, tokens, squares, output, self._places, self._tensors[next_gain], *next_input),
+        )
+        grid = (-(-linear.outputs // tiling.rows), 1, 1)
+        shared_bytes = tiling.shared_bytes(self._max_tokens)
+        return Launch("product", source, grid, tiling.threads, shared_bytes, arguments)
+
+    def _attention(self, tokens: int, layer: Layer) -> Launch:
+        sizes = layer.attention
+        source = self._source(
+            "attention",
+            WARPS=_ATTENTION_WARPS,
+            SPLIT_TILES=_SPLIT_TILES,
+            BLOCK_SIZE=self._block_size,
+            HEADS=sizes.heads,
+            KV_HEADS=sizes.kv_heads,
+            HEAD_SIZE=sizes.head_size,
+            ROTARY_SIZE=sizes.rotary_size,
+            SCALE=f"float({sizes.scale!r})",
+            QK_EPSILON=f"float({sizes.qk_epsilon!r})",
+        )
+        groups = sizes.kv_heads * -(-sizes.heads // sizes.kv_heads // 8)
+        # As many splits as fill the GPU once, at two blocks for each multiprocessor.
+        splits = min(max(2 * self._multiprocessors // (groups * tokens), 1), _MAX_SPLITS)
+        arguments = (
+            *(self._qkv, *self._named(layer.key_cache, layer.value_cache), self._places),
+            *self._named(layer.cos, layer.sin, layer.query_gain, layer.key_gain),
+            *(layer.window or _NO_WINDOW, self._split_results, self._arrivals),
+            *self._input_of(layer.attention_out, "RESIDUAL"),
+        )
+        grid = (splits, groups, tokens)
+        return Launch("attention", source, grid, WARP * _ATTENTION_WARPS, 0, arguments)
+
+    def _input_of(self, linear: Linear, ending: Ending) -> tuple[Array, int]:
+        """A product's `Staged` input. Products of one shape share it, and its padding stays 0."""
+        per_load = linear.weights_per_load
+        key = (ending, linear.inputs, per_load)
+        if key not in self._staged:
+            columns = linear.inputs + -linear.inputs % (4 * per_load)
+            self._staged[key] = self._device.zeros((self._max_tokens * columns,), np.uint16)
+        return self._staged[key], per_load
+
+    def _named(self, *names: str) -> list[Array | None]:
+        return [self._tensors[name] for name in names]
+
+    def _source(self, *files: str, **macros: object) -> str:
+        return _source(
+            ("instructions", "activations", *files),
+            BF16=int(self._decoder.is_bf16),
+            TOKENS=self._max_tokens,
+            HIDDEN=self._decoder.hidden,
+            EPSILON=f"float({self._decoder.epsilon!r})",
+            MAX_BLOCKS=self._max_blocks,
+            **macros,
+        )
+
+
+@functools.cache
+def _source(files: tuple[str, ...], **macros: object) -> str:
+    """Sizes are macros, so that the compiler can unroll the loops and keep arrays in registers."""
+    folder = resources.files(__package__)
+    lines = [f"#define {name} {value}\n" for name, value in macros.items()]
+    return "".join(lines + [folder.joinpath(f"{file}.cu").read_text("utf-8") for file in files])

@@ -1,0 +1,85 @@
+"""The fused kernels against their NumPy reference."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from genloop.device.arrays import to_host
+from genloop.worker.kernels import reference
+from genloop.worker.kernels.fused import FusedDecoder
+from genloop.worker.runtime.spans import Spans
+from tests.support.decoders import CAPACITY, SHAPES, random_decoder
+
+pytestmark = pytest.mark.gpu
+
+# Each span's start, its tokens, and how many of those want logits.
+STEPS = [
+    [(0, 1, 1)],
+    [(2303, 1, 1)],
+    [(5, 1, 1), (254, 4, 4), (1100, 1, 1), (0, 2, 1)],
+    [(250, 16, 0)],
+    [(16 * row, 1, 1) for row in range(19)] + [(600, 6, 2)],
+    [(3 * row + 1, 1, 1) for row in range(59)],
+]
+TOLERANCE = {np.float16: 0.006, ml_dtypes.bfloat16: 0.05}
+
+
+@pytest.fixture(scope="module")
+def gpu():
+    from genloop.device.cuda import CudaDevice
+
+    return CudaDevice()
+
+
+def shuffled_spans(step, chance):
+    starts, tokens, logits = np.array(step, np.int32).T
+    counts = -(-(starts + tokens) // CAPACITY.block_size)
+    blocks = np.full((len(step), counts.max()), -1, np.int32)
+    blocks[np.arange(counts.max()) < counts[:, None]] = chance.permutation(CAPACITY.blocks)[
+        : counts.sum()
+    ]
+    return Spans(starts, tokens, logits, blocks)
+
+
+def poison_unused(cache, spans):
+    """What follows a sequence's tokens in its last block must never be read."""
+    for start, blocks in zip(spans.starts, spans.blocks, strict=True):
+        cache[blocks[start // CAPACITY.block_size], start % CAPACITY.block_size :] = np.nan
+
+
+def check_against_reference(gpu, shape, half, steps=STEPS):
+    decoder, tensors = random_decoder(shape, half)
+    chance = np.random.default_rng(1)
+    caches = {
+        name: tensors[name]
+        for each in decoder.layers
+        for name in (each.key_cache, each.value_cache)
+    }
+    on_gpu = {name: gpu.adopt(values.view(np.uint8)) for name, values in tensors.items()}
+    logits = gpu.zeros((64, shape.vocabulary), np.float16)
+    fused = FusedDecoder(decoder, on_gpu, logits, CAPACITY, 64, gpu)
+    for step in steps:
+        spans = shuffled_spans(step, chance)
+        ids = chance.integers(shape.vocabulary, size=spans.tokens.sum(), dtype=np.int32)
+        for name, cache in caches.items():
+            tensors[name] = cache.copy()
+            poison_unused(tensors[name], spans)
+            gpu.write(on_gpu[name], tensors[name])
+        logits[:] = np.nan
+        fused.run(gpu.adopt(ids), spans)
+        blocks = spans.blocks.repeat(spans.tokens, axis=0)
+        expected = reference.step(decoder, tensors, ids, spans.positions, blocks)[spans.logit_rows]
+        got = to_host(logits)
+        errors = np.linalg.norm(got[: len(expected)] - expected, axis=1)
+        assert (errors < TOLERANCE[half] * np.linalg.norm(expected, axis=1)).all(), step
+        assert np.isnan(got[len(expected) :]).all()
+        for name in caches:
+            written = to_host(on_gpu[name]).view(half).astype(np.float32)
+            wanted = tensors[name].astype(np.float32)
+            np.testing.assert_allclose(written, wanted, atol=8 * TOLERANCE[half])
+
+
+@pytest.mark.parametrize("half", TOLERANCE)
+@pytest.mark.parametrize("name", SHAPES)
+def test_logits_and_cache_equal_the_reference(gpu, name, half):
+    check_against_reference(gpu, SHAPES[name], half)
