@@ -40,6 +40,7 @@ class QuantizeChoice(enum.StrEnum):
     none = "none"
     int8 = "int8"
     int4 = "int4"
+    fp8 = "fp8"
 
     @property
     def quantization(self) -> Quantization | None:

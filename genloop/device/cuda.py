@@ -64,6 +64,10 @@ class CudaDevice:
         return int(self._device.mem_info[0])
 
     @property
+    def total_memory(self) -> int:
+        return int(self._device.mem_info[1])
+
+    @property
     def compute_capability(self) -> int:
         return int(self._device.compute_capability)
 

@@ -1,5 +1,6 @@
 """One launch of a CUDA kernel, as data."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 
@@ -13,3 +14,6 @@ class KernelCall(NamedTuple):
     """CuPy arrays, NumPy arrays in pinned memory, integers, and None for a null pointer."""
     starts_early: bool = False
     """Whether it may start while the kernel before it runs, by programmatic dependent launch."""
+
+
+Launcher = Callable[[KernelCall], object]

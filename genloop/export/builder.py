@@ -58,8 +58,10 @@ class Builder:
             return self._constant(convert())
         return self._constant(ir.LazyTensor(convert, self.float_type, ir.Shape(shape), name=name))
 
-    def bytes(self, name: str, shape: Shape, read: Callable[[], NDArray[np.uint8]]) -> ir.Value:
-        dtype = ir.DataType.UINT8
+    def stored(
+        self, name: str, shape: Shape, dtype: ir.DataType, read: Callable[[], NDArray[Any]]
+    ) -> ir.Value:
+        """A constant that is saved as `read` gives it."""
         tensor = ir.LazyTensor(lambda: ir.Tensor(read(), dtype), dtype, ir.Shape(shape), name=name)
         return self._constant(tensor)
 

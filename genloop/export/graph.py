@@ -128,7 +128,7 @@ class StepGraph:
             return self._graph.op("Gemm", x, self._tensor(name, *shape), transB=1)
         weights.claim(name, shape)
         # Always in 8 bits: its errors go straight into the logits.
-        return quantized_product(self._graph, x, name, shape, lambda: weights.read(name), bits=8)
+        return quantized_product(self._graph, x, name, shape, lambda: weights.read(name), "int8")
 
     def _mlp(self, layer: str, x: ir.Value) -> ir.Value:
         graph, decoder = self._graph, self._decoder
@@ -170,9 +170,9 @@ class StepGraph:
         if not self.manifest.quantization:
             matrix = graph.weight(name, shape, read)
             return graph.op("Gemm", x, matrix, *bias, transB=int(not transposed))
-        bits = int(self.manifest.quantization.removeprefix("int"))
         by_rows = (lambda: read().T) if transposed else read
-        product = quantized_product(graph, x, name, (sum(sizes), width), by_rows, bits)
+        kind = self.manifest.quantization
+        product = quantized_product(graph, x, name, (sum(sizes), width), by_rows, kind)
         return graph.op("Add", product, *bias) if bias else product
 
     def _joined(

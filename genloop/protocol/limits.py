@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from genloop.protocol.declaration import (
     COUNT,
     SIZE,
+    SWITCH,
     Setting,
     parameter_names,
     read_parameters,
@@ -29,7 +30,7 @@ _MAIN_CACHE_PERCENT = 60
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """The settings that size the cache. None leaves the choice to the model that holds it."""
+    """The settings of the model that holds the graph and its cache. None leaves it the choice."""
 
     max_context: Annotated[
         int | None,
@@ -55,6 +56,11 @@ class Limits:
         ),
     ] = None
 
+    fused_kernels: Annotated[
+        bool,
+        Setting(SWITCH, "On a GPU, run small batches with genloop's kernels where they apply."),
+    ] = True
+
     @classmethod
     def names(cls) -> list[str]:
         return parameter_names(cls)
@@ -67,6 +73,8 @@ class Limits:
         parameters = write_parameters(self)
         if self.cache_percent is None:
             del parameters["cache_percent"]  # Only a model that shares its memory needs it.
+        if self.fused_kernels:
+            del parameters["fused_kernels"]  # Most models have no use for it.
         return parameters
 
     def check_context(self, most: int) -> None:
@@ -81,6 +89,7 @@ class Limits:
             max_context=self.max_context and min(self.max_context, context),
             max_streams=min(self.max_streams or MAX_DRAFTING_STREAMS, MAX_DRAFTING_STREAMS),
             cache_percent=_DRAFT_CACHE_PERCENT,
+            fused_kernels=self.fused_kernels,
         )
 
     def beside_draft_model(self) -> "Limits":
@@ -100,7 +109,7 @@ class Capacity:
     blocks: int
     block_size: int
     prefill_tokens: int
-    """The most prompt tokens in one step, which bounds how long a prompt delays other streams."""
+    """The most prompt tokens in one step."""
     vocabulary: int
     parameters: int = 0
     """The model's size, from which a draft's cost is estimated. It is 0 where it is unknown."""

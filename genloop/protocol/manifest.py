@@ -17,7 +17,7 @@ TOKENIZER_FILE = "tokenizer/tokenizer.json"
 
 DeviceKind = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "fp16", "bf16"]
-Quantization = Literal["int8", "int4"]
+Quantization = Literal["int8", "int4", "fp8"]
 Backend = Literal["python", "onnxruntime", "tensorrt"]
 RecordedTensors = dict[str, tuple[str, tuple[int, ...]]]
 """Each tensor's Triton type and dimensions, batch included, with -1 where a size varies."""
@@ -36,6 +36,8 @@ class Target(msgspec.Struct, frozen=True):
             raise SetupError(
                 "--quantize needs genloop's own graph: --backend python, and ONNX Runtime 1.32."
             )
+        if self.quantization == "fp8" and self.device == "cpu":
+            raise SetupError("--quantize fp8 needs --device cuda. On the CPU, use int8.")
         if self.backend == "tensorrt" and self.device == "cpu":
             raise SetupError("TensorRT has no CPU path. Use --device cuda.")
         on_gpu = ("fp16", "fp32") if self.standard else ("fp16", "bf16")

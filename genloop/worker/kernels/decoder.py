@@ -7,6 +7,10 @@ Format = Literal["half", "int8", "int4", "fp8"]
 BITS: dict[Format, int] = {"half": 16, "int8": 8, "int4": 4, "fp8": 8}
 
 
+class NotCoveredError(Exception):
+    """The kernels cannot run this model here. The message says why."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Linear:
     """A matrix with a row for each output. formats.cu describes how it is stored."""

@@ -31,6 +31,11 @@ _MAX_QUEUED_STEPS = 32
 _SHARED_PERCENT = 40
 
 
+def worthwhile_tokens(decoder: Decoder) -> int:
+    """The largest batch that the kernels run faster than ONNX Runtime does."""
+    return 16 if decoder.layers[0].qkv.format == "half" else 64
+
+
 def token_places(spans: Spans) -> Ints:
     """A `Place` for each token, with only as many blocks as the spans have."""
     count = int(spans.tokens.sum())
@@ -60,7 +65,9 @@ class FusedDecoder:
     ) -> None:
         """`tensors` has the weights and the caches by name. Every step writes to `logits`."""
         self._device = device
-        self._max_tokens = max_tokens
+        self._logits = logits
+        self.is_bf16 = decoder.is_bf16
+        self.max_tokens = max_tokens
         self._max_blocks = -(-capacity.max_context // capacity.block_size)
         # A step's places stay in pinned memory until the GPU has read them.
         self._in_use: deque[tuple[Event, Ints]] = deque()
@@ -74,15 +81,16 @@ class FusedDecoder:
         self._graphs: dict[tuple[int, object], KernelGraph] = {}
 
     def covers(self, spans: Spans) -> bool:
-        return bool(spans.tokens.sum() <= self._max_tokens and spans.tokens.max() <= MAX_SPAN)
+        return bool(spans.tokens.sum() <= self.max_tokens and spans.tokens.max() <= MAX_SPAN)
 
-    def run(self, ids: Array, spans: Spans, then: KernelCall | None = None) -> None:
-        """Queue the step. `then` is a kernel that reads the logits, and joins the same graph."""
+    def run(self, ids: Array, spans: Spans, then: KernelCall | None = None) -> Array:
+        """Queue the step, and return its logits. `then` reads them, and joins the same graph."""
         places = token_places(spans._replace(blocks=spans.blocks[:, : self._max_blocks]))
         tokens, width = places.shape
         pinned = self._device.pinned(places.nbytes).view(np.int32)
         pinned[:] = places.ravel()
         launches = self._launches[tokens]
+        ids = self._device.adopt(ids)
         first = self._call(launches.first(tokens, ids, pinned, width))
         key = (tokens, then.kernel if then else None)
         if key not in self._graphs:
@@ -91,6 +99,7 @@ class FusedDecoder:
         self._in_use.append((self._device.record_event(), pinned))
         if len(self._in_use) > _MAX_QUEUED_STEPS:
             self._in_use.popleft()[0].wait()
+        return self._logits[: spans.logits.sum()]
 
     def _capture(
         self, first: KernelCall, rest: list[Launch], then: KernelCall | None
@@ -103,8 +112,9 @@ class FusedDecoder:
         return KernelGraph(self._device, first, calls, then)
 
     def _call(self, launch: Launch, starts_early: bool = False) -> KernelCall:
-        _, source, *how = launch
-        return KernelCall(self._kernels[source], *how, starts_early)  # type: ignore[arg-type,call-arg]
+        _, source, grid, threads, shared_bytes, arguments = launch
+        kernel = self._kernels[source]
+        return KernelCall(kernel, grid, threads, shared_bytes, arguments, starts_early)
 
     def _compile(self) -> dict[str, Any]:
         distinct = {

@@ -6,19 +6,24 @@ that the kernels do not implement.
 
 from collections import deque
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import onnx
+from google.protobuf.message import DecodeError
 
-from genloop.worker.kernels.decoder import Attention, Decoder, Format, Layer, Linear
+from genloop.worker.kernels.decoder import (
+    Attention,
+    Decoder,
+    Format,
+    Layer,
+    Linear,
+    NotCoveredError,
+)
 
 _MAX_HEAD_SIZE = 128
 _LAYOUT = ["span_offsets", "span_starts", "block_table"]
 _BITS: dict[int, Format] = {4: "int4", 8: "int8"}
-
-
-class NotCoveredError(Exception):
-    """The graph has something that the kernels do not. The message says what."""
 
 
 class _Node(NamedTuple):
@@ -28,8 +33,16 @@ class _Node(NamedTuple):
     attributes: dict[str, Any]
 
 
-def read_decoder(graph: onnx.GraphProto) -> Decoder:
-    return _Matcher(graph).decoder()
+def read_covered(path: Path) -> tuple[onnx.ModelProto, Decoder]:
+    """The graph without its large weights, and what it computes. Raises NotCoveredError."""
+    try:
+        model = onnx.load(path, load_external_data=False)
+    except DecodeError as error:
+        raise NotCoveredError("the graph cannot be read") from error
+    try:
+        return model, _Matcher(model.graph).decoder()
+    except NotCoveredError as error:
+        raise NotCoveredError(f"the graph is not a dense Llama-like one, as {error}") from None
 
 
 def _require(condition: object, otherwise: str) -> None:
@@ -47,6 +60,7 @@ class _Matcher:
         self._stream = ""
 
     def decoder(self) -> Decoder:
+        _require(self._nodes, "it is empty")
         embedding = self._value = self._nodes[0].input[0]
         _require(
             self._take("Gather").inputs[0] == "input_ids", "it does not start with an embedding"

@@ -1,24 +1,34 @@
-"""The step graph on a GPU: a paged cache, and CUDA graphs for steps of few tokens."""
+"""The step graph on a GPU, with its paged cache.
+
+A step runs in the fused kernels if they cover it, else under one of ONNX Runtime's CUDA graphs if
+it has few tokens, and else node by node.
+"""
 
 import bisect
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from genloop.device.base import Array, Ints
 from genloop.device.capability import precision_for
 from genloop.device.cuda import CudaDevice
-from genloop.protocol.limits import Limits
+from genloop.protocol.limits import Capacity, Limits
 from genloop.protocol.manifest import StepManifest
+from genloop.worker.kernels.decoder import Decoder
+from genloop.worker.kernels.fused import FusedDecoder, worthwhile_tokens
 from genloop.worker.runtime import sizing
+from genloop.worker.runtime.kernel_choice import checked_kernels, find_covered
 from genloop.worker.runtime.layout import Layout, by_span, by_token
 from genloop.worker.runtime.session import NO_GRAPH, exported_graph, open_session, run_options
 from genloop.worker.runtime.spans import Spans
 
+if TYPE_CHECKING:
+    from genloop.worker.runtime.shared_weights import SharedWeights
+
 _ONNX_TYPES = {"fp16": 10, "bf16": 16}
-# For activations, and for the generation model, which may not have loaded yet.
+# For the arena to grow in, and for the generation model, which may not have loaded yet.
 _RESERVED_BYTES = 1 << 30
 # Past this context, attention splits a stream's keys across thread blocks. That is chosen at
 # capture, and costs a short context time, so each batch size has a graph for either side.
@@ -47,36 +57,51 @@ class CudaRuntime:
         self._model = model
         self._device = device
         precision_for(device.compute_capability, model.precision)  # It refuses what the GPU lacks.
-        self._profile = sizing.cuda_profile(device.compute_capability)
+        self._profile = sizing.cuda_profile(device.compute_capability, device.total_memory)
+        graph = exported_graph(folder)
+        covered = find_covered(graph, limits, device.compute_capability)
+        self._weights: SharedWeights | None = None
+        if covered:
+            from genloop.worker.runtime import shared_weights  # It imports onnx.
+
+            self._weights = shared_weights.SharedWeights(covered.model, folder, device)
         self._session = open_session(
-            exported_graph(folder),
+            graph,
             device.index,
             # Kernels in every layer, which would check again what `Spans.decode` has.
             {"session.paged_attention.skip_input_sanitizer": "1"},
+            covered.model.SerializeToString() if covered else None,
             user_compute_stream=str(device.stream.ptr),
             enable_cuda_graph="1",
             arena_extend_strategy="kSameAsRequested",
         )
         self._input_names = {value.name for value in self._session.get_inputs()}
-        free_memory = max(0, device.free_memory - _RESERVED_BYTES)
-        self.capacity = capacity = sizing.size_cache(model, limits, self._profile, free_memory)
 
-        # The rows that pad a batch to its graph's size write to one spare block.
-        self._spare_block = capacity.blocks
-        block = (capacity.block_size, model.kv_heads, model.head_size)
-        self._cache = device.zeros((len(model.caches), capacity.blocks + 1, *block), np.uint16)
+        # The largest step runs first, so that the cache is sized by what its activations leave.
+        self.capacity = self._size_cache(limits)
+        self._logits = device.empty((self.capacity.rows, model.vocabulary), np.float16)
+        self._allocate_cache(blocks=0)
+        self._run_largest_step()
+        self.capacity = capacity = self._size_cache(limits)
+        self._allocate_cache(capacity.blocks)
+
         self._batch_sizes = _batch_sizes(capacity.rows)
-        self._logits = device.empty((capacity.rows, model.vocabulary), np.float16)
-        self._eager_binding = self._bind_cache()
         self._contexts = sorted({min(_SHORT_CONTEXT, capacity.max_context), capacity.max_context})
         self._graphs: dict[tuple[int, int], _Run] = {}
-        self._warm_up()
+        self._capture_graphs()
+        self.fused = self._load_kernels(covered.decoder) if covered else None
+        device.synchronize()
 
     def copy(self, copies: Ints) -> None:
         for source, target, tokens in copies.tolist():
             self._cache[:, target, :tokens] = self._cache[:, source, :tokens]
 
     def step(self, input_ids: Array, spans: Spans) -> Array:
+        if self.fused and self.fused.covers(spans):
+            return self.fused.run(input_ids, spans)
+        return self.step_in_onnx_runtime(input_ids, spans)
+
+    def step_in_onnx_runtime(self, input_ids: Array, spans: Spans) -> Array:
         context = int((spans.starts + spans.tokens).max())
         if self._suits_a_graph(spans):
             batch_size = _round_up(len(input_ids), self._batch_sizes)
@@ -90,14 +115,31 @@ class CudaRuntime:
         self._run(run, layout)
         return run.logits[: spans.logits.sum()]
 
-    def replay(self) -> None:
-        """Queue the graph on the last step's inputs. This alone is what benchmarks call bare."""
-        self._session.run_with_iobinding(self._last.binding, self._last.options)
+    def _size_cache(self, limits: Limits) -> Capacity:
+        free_memory = max(0, self._device.free_memory - _RESERVED_BYTES)
+        return sizing.size_cache(self._model, limits, self._profile, free_memory)
+
+    def _allocate_cache(self, blocks: int) -> None:
+        model = self._model
+        # The rows that pad a batch to its graph's size write to one spare block.
+        self._spare_block = blocks
+        block = (self.capacity.block_size, model.kv_heads, model.head_size)
+        self._cache = self._device.zeros((len(model.caches), blocks + 1, *block), np.uint16)
+        self._eager_binding = self._new_binding()
+
+    def _load_kernels(self, decoder: Decoder) -> FusedDecoder | None:
+        assert self._weights
+        names = (name for name, _ in self._model.caches)
+        tensors = self._weights.arrays | dict(zip(names, self._cache, strict=True))
+        tokens = min(worthwhile_tokens(decoder), self.capacity.rows)
+        arguments = (decoder, tensors, self._logits, self.capacity, tokens, self._device)
+        return checked_kernels(
+            lambda: FusedDecoder(*arguments), self.step_in_onnx_runtime, self.capacity
+        )
 
     def _run(self, run: _Run, layout: Layout) -> None:
         self._device.write(run.layout, np.concatenate(list(layout.values()), axis=None))
-        self._last = run
-        self.replay()
+        self._session.run_with_iobinding(run.binding, run.options)
 
     def _suits_a_graph(self, spans: Spans) -> bool:
         reread = int((spans.tokens - 1) @ spans.starts) * self._model.cache_bytes_per_token
@@ -137,30 +179,41 @@ class CudaRuntime:
         binding.bind_output("logits", "cuda", device.index, np.float16, shape, logits.data.ptr)
         return _Run(binding, run_options(graph_id), input_ids, buffer, logits)
 
-    def _bind_cache(self) -> Any:
-        """A new binding in which each cache output is its input's memory."""
+    def _new_binding(self) -> Any:
+        """One in which each cache output is its input's memory."""
         binding = self._session.io_binding()
         place = ("cuda", self._device.index, _ONNX_TYPES[self._model.precision])
         for (name, output), cache in zip(self._model.caches, self._cache, strict=True):
             binding.bind_input(name, *place, cache.shape, cache.data.ptr)
             binding.bind_output(output, *place, cache.shape, cache.data.ptr)
+        if self._weights:
+            self._weights.bind(binding)
         return binding
 
-    def _warm_up(self) -> None:
-        """Run the longest prompt chunk and capture every graph, so that no request pays for it."""
-        tokens = self.capacity.prefill_tokens
-        blocks = np.full((1, -(-tokens // self.capacity.block_size)), self._spare_block, np.int32)
-        start, count, one = np.array([[0], [tokens], [1]], np.int32)
-        layout = self._eager_layout(Spans(start, count, one, blocks), tokens)
+    def _spare_spans(self, count: int, tokens: int) -> Spans:
+        """Prompts that write only to the spare block."""
+        width = -(-tokens // self.capacity.block_size)
+        starts, counts, logits = np.array([[0], [tokens], [1]], np.int32).repeat(count, axis=1)
+        return Spans(starts, counts, logits, np.full((count, width), self._spare_block, np.int32))
+
+    def _run_largest_step(self) -> None:
+        capacity = self.capacity
+        total = capacity.prefill_tokens + capacity.rows
+        count = -(-total // capacity.max_context)
+        tokens = total // count
+        layout = self._eager_layout(self._spare_spans(count, tokens), tokens)
         self._run(self._prepare(self._eager_binding, layout, tokens, NO_GRAPH), layout)
+        self._device.synchronize()
+
+    def _capture_graphs(self) -> None:
+        """All of them now, so that no request pays for one."""
         self.copy(np.array([[self._spare_block, 0, 2]], np.int32))  # CuPy compiles its kernels.
         for batch_size in reversed(self._batch_sizes):
             for context in self._contexts:
-                layout = self._graph_layout(Spans(start, one, one, blocks), batch_size, context)
-                run = self._prepare(self._bind_cache(), layout, context, len(self._graphs) + 1)
+                layout = self._graph_layout(self._spare_spans(1, 1), batch_size, context)
+                run = self._prepare(self._new_binding(), layout, context, len(self._graphs) + 1)
                 self._run(run, layout)
                 self._graphs[batch_size, context] = run
-        self._device.synchronize()
 
 
 def _batch_sizes(most: int) -> list[int]:

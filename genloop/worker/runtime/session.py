@@ -47,8 +47,10 @@ def open_session(
     graph: Path,
     gpu: int | None = None,
     entries: Mapping[str, str] | None = None,
+    content: bytes | None = None,
     **cuda_options: str,
 ) -> Any:
+    """`content` is a changed form of the graph, to be opened in its place."""
     provider: tuple[str, dict[str, str]] = ("CPUExecutionProvider", {})
     if gpu is not None:
         # This also loads cuDNN, which has the fastest attention for decoding, and which some
@@ -67,7 +69,7 @@ def open_session(
     session_options.enable_mem_pattern = False
     try:
         session = onnxruntime.InferenceSession(
-            str(graph), session_options, [provider], enable_fallback=False
+            content or str(graph), session_options, [provider], enable_fallback=False
         )
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
         raise SetupError(

@@ -7,9 +7,8 @@ from genloop.protocol.errors import SetupError
 from genloop.protocol.limits import DEFAULT_CPU_STREAMS, DEFAULT_GPU_STREAMS, Capacity, Limits
 from genloop.protocol.manifest import StepManifest
 
-# A model with more parameters than this gets half the prefill budget. In a small model, a step's
-# fixed costs hide much of a prompt's cost. In a large one, a full budget of prompt tokens would
-# take five times as long as a step that only decodes.
+_LARGE_GPU_BYTES = 40 * 10**9
+# On the CPU, a model with more parameters than this gets half the prefill budget.
 _LARGE_MODEL = 3 * 10**9
 
 
@@ -34,11 +33,13 @@ CPU = DeviceProfile(
 # a kernel that first gathers every stream's cache.
 CUDA = DeviceProfile(
     block_size=256,
-    prefill_tokens=1024,
+    prefill_tokens=2048,
     context=32768,
     streams=DEFAULT_GPU_STREAMS,
     memory_share=0.8,
 )
+# A large card has room for the activations of more tokens at once.
+LARGE_CUDA = replace(CUDA, prefill_tokens=8192)
 # Without FlashAttention, a step that has a span of several tokens first copies the cache to a
 # buffer of spans x longest context x query heads, which can be larger than the GPU's memory. A step
 # of one-token spans reads the cache in place. Each token then reads its whole context, so the
@@ -46,8 +47,10 @@ CUDA = DeviceProfile(
 CUDA_BEFORE_AMPERE = replace(CUDA, prefill_tokens=256, span_per_token=True)
 
 
-def cuda_profile(compute_capability: int) -> DeviceProfile:
-    return CUDA if compute_capability >= AMPERE else CUDA_BEFORE_AMPERE
+def cuda_profile(compute_capability: int, total_memory: int = 0) -> DeviceProfile:
+    if compute_capability < AMPERE:
+        return CUDA_BEFORE_AMPERE
+    return LARGE_CUDA if total_memory >= _LARGE_GPU_BYTES else CUDA
 
 
 def size_cache(
@@ -74,13 +77,19 @@ def size_cache(
         )
     streams = limits.max_streams or profile.streams
     blocks = min(cache_tokens // block_size, streams * blocks_per_stream)
-    is_large = model.parameters > _LARGE_MODEL
+    if profile is CPU:
+        # A row of the cache has room for one padded span after its context.
+        prefill = min(
+            profile.prefill_tokens // (2 if model.parameters > _LARGE_MODEL else 1), context
+        )
+    else:
+        prefill = min(profile.prefill_tokens, context * streams)
     return Capacity(
         max_context=context,
         max_streams=min(streams, blocks),
         blocks=blocks,
         block_size=block_size,
-        prefill_tokens=min(profile.prefill_tokens // (2 if is_large else 1), context),
+        prefill_tokens=prefill,
         vocabulary=model.vocabulary,
         parameters=model.parameters,
     )

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.device.base import Array, Event, Indices, Ints
+from genloop.device.kernel_call import KernelCall, Launcher
 from genloop.protocol.request import LOWEST_LOGPROB, MAX_BIASES, MAX_LOGPROBS
 from genloop.protocol.sampling import SamplingParams, TokenLogprobs
 from genloop.worker.sampling.base import Masks, SamplerOutput, SampleRows
@@ -110,6 +111,7 @@ class FusedSampler:
         table: Array,
         masks: Masks | None = None,
         with_logprobs: bool = True,
+        launch: Launcher | None = None,
     ) -> SamplerOutput:
         count, vocabulary = logits.shape
         marked_rows = np.flatnonzero(rows.positions < self._needs_marks_before[rows.slots])
@@ -131,7 +133,10 @@ class FusedSampler:
         )
         tile_bytes = 4 * -(-vocabulary // _TILE)
         sample = self._kernels["sample", logits.dtype]
-        sample((count,), (_THREADS,), arguments, shared_mem=tile_bytes)
+        if launch:
+            launch(KernelCall(sample, (count, 1, 1), _THREADS, tile_bytes, arguments))
+        else:
+            sample((count,), (_THREADS,), arguments, shared_mem=tile_bytes)
         reports = self._report_logprobs(logits, rows.slots, on_device) if with_logprobs else None
         done = self._device.record_event()
         return _Output(on_device, on_host, reports, done, in_use=(settings, logits))
