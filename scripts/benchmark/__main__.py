@@ -7,6 +7,7 @@ onnxruntime-genai too.
 
 import argparse
 import contextlib
+import functools
 import json
 import multiprocessing
 import os
@@ -19,6 +20,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 
 import bare
+import onnx_files
 import openai_servers
 import peers
 import psutil
@@ -35,6 +37,11 @@ CONTENDERS = {
     "gateway": openai_servers.gateway,
     "dlpack": served.by_dlpack,
     "in-process": served.in_process,
+    **{kind: functools.partial(served.quantized, kind) for kind in report.QUANTIZED},
+    "processor": served.with_processor,
+    "converted": onnx_files.converted,
+    "hosted": onnx_files.hosted,
+    "deployed": onnx_files.deployed,
     "vllm": openai_servers.vllm,
     "by-hand": served.by_hand,
     "transformers": peers.transformers_generate,
@@ -64,7 +71,7 @@ def main() -> None:
             parser.error(f"{path} cannot be written, because its folder does not exist")
 
     device = choose_device(print)
-    possible = {"genai": device == "cpu", "vllm": bool(args.vllm)}
+    possible = {"genai": device == "cpu", "fp8": device == "cuda", "vllm": bool(args.vllm)}
     names = args.only or [name for name in CONTENDERS if possible.get(name, True)]
     tokens = args.tokens or (128 if device == "cuda" else 64)
     plotted = args.shape[0] if args.plot else None

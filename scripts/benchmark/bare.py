@@ -1,6 +1,7 @@
-"""The step graph under ONNX Runtime, with no server, and what the card itself can do."""
+"""The step with no server, and what the card itself can do."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -78,9 +79,11 @@ def _on_gpu(work: Work) -> Iterator[Figures]:
     device.synchronize()
     yield {}
 
-    for rows, context in ((1, 200), (64, 200), (256, 200), (1, 2000)):
-        runtime.step(ids(rows), spans(rows, context, 1, width=context // 256 + 1))
-        yield {f"step_ms_{rows}_at_{context}": milliseconds(runtime.replay)}
+    for rows, context in ((1, 200), (8, 200), (64, 200), (256, 200), (1, 2000)):
+        inputs = ids(rows), spans(rows, context, 1, width=context // 256 + 1)
+        for name, run in (("step", runtime.step), ("onnx", runtime.step_in_onnx_runtime)):
+            # Steps are queued back to back, as a busy worker queues them.
+            yield {f"{name}_ms_{rows}_at_{context}": milliseconds(partial(run, *inputs), 10)}
 
     source, target = (device.empty((1 << 28,), np.float32) for _ in range(2))
     source[:] = cupy.arange(source.size, dtype=np.float32)

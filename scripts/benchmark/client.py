@@ -48,7 +48,7 @@ class Client(contextlib.ExitStack):
     def follow(self, plan: Plan) -> Iterator[Figures]:
         """Warms the server up, yields to say that it is ready, and then yields each figure."""
         for streams in self._work.levels:
-            self.level(streams, streams)
+            self.level(streams, streams, tokens_out=16)
         yield {}
         for name, measure in plan.items():
             try:
@@ -58,12 +58,14 @@ class Client(contextlib.ExitStack):
             else:
                 yield {name: figure}
 
-    def sweep(self) -> Plan:
-        plan: Plan = {
+    def levels(self) -> Plan:
+        return {
             f"streams_{streams}": functools.partial(self.steady_level, streams)
             for streams in self._work.levels
         }
-        return plan | {"idle_ttft_ms": self._idle_first_token}
+
+    def sweep(self) -> Plan:
+        return self.levels() | {"idle_ttft_ms": self._idle_first_token}
 
     def with_ids(self) -> Plan:
         return {
@@ -101,7 +103,7 @@ class Client(contextlib.ExitStack):
     def steady_level(
         self, streams: int, requests_a_stream: int = _REQUESTS_A_STREAM, **kind: Any
     ) -> Summary:
-        """A level after a short one of its kind, so that nothing in it runs for the first time."""
+        """A level after a short one of its kind, so that little in it runs for the first time."""
         self.level(streams, streams, tokens_out=4, **kind)
         return self.level(streams, requests_a_stream * streams, **kind)
 

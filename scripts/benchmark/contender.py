@@ -16,7 +16,7 @@ import numpy as np
 from weights import cached_a_token, weight_count
 
 from genloop.protocol.limits import Limits
-from genloop.protocol.manifest import DeviceKind, Target
+from genloop.protocol.manifest import DeviceKind, Quantization, Target
 
 Figures = dict[str, Any]
 FAILED = "failed"
@@ -35,6 +35,9 @@ class Work:
     folder: Path
     plotted: bool = False
     vllm_command: str | None = None
+    quantization: Quantization | None = None
+    only: tuple[int, ...] = ()
+    """The numbers of streams, for a contender that is not timed at all of them."""
 
     @property
     def on_gpu(self) -> bool:
@@ -46,7 +49,7 @@ class Work:
 
     @property
     def target(self) -> Target:
-        return Target(self.device, "fp16" if self.on_gpu else "fp32")
+        return Target(self.device, "fp16" if self.on_gpu else "fp32", "python", self.quantization)
 
     @property
     def batch(self) -> int:
@@ -55,9 +58,9 @@ class Work:
     @property
     def levels(self) -> tuple[int, ...]:
         """The numbers of streams that a server is timed at."""
-        if not self.on_gpu:
-            return (1, 8)
-        return (1, 8, 32, 64, 128, 256) if self.plotted else (1, 64, 256)
+        if self.only or not self.on_gpu:
+            return self.only or (1, 8)
+        return (1, 8, 32, 64, 128, 256) if self.plotted else (1, 8, 64, 256)
 
     @property
     def patience(self) -> float:

@@ -18,6 +18,14 @@ Getter = Callable[[Results], float]
 _GENLOOP = {"bls": "BLS", "dlpack": "BLS by DLPack", "in-process": "in process"}
 _OPENAI = {"gateway": "through the gateway", "vllm": "vLLM"}
 _SERVERS = _GENLOOP | _OPENAI
+QUANTIZED = ("int8", "fp8", "int4")
+_VARIANTS = {
+    **{kind: kind for kind in QUANTIZED},
+    "processor": "with a logits processor",
+    "converted": "a converted ONNX file",
+    "hosted": "the standard graph, hosted",
+    "deployed": "the standard graph, deployed",
+}
 
 
 class Row(NamedTuple):
@@ -111,9 +119,9 @@ def _targets() -> Iterator[Row]:
 
 
 def _rates() -> Iterator[Row]:
-    for streams in (1, 8, 64, 256):
+    for streams in (1, 8, 16, 64, 256):
         at_once = f"{streams} at once"
-        for contender, title in _SERVERS.items():
+        for contender, title in (_SERVERS | _VARIANTS).items():
             yield Row(f"{at_once}: {title}", ",.1f", _rate(contender, streams))
         for contender, title in _GENLOOP.items():
             with_ids = _rate(contender, streams, "with_ids")
@@ -135,8 +143,10 @@ def _rates() -> Iterator[Row]:
 
 def _milliseconds() -> Iterator[Row]:
     yield Row("bandwidth floor", ".2f", _figure("bare", "floor_ms"))
-    for rows in (1, 64, 256):
+    for rows in (1, 8, 64, 256):
         yield Row(f"bare step, {rows} at once", ".2f", _bare(rows))
+        in_onnx_runtime = _figure("bare", f"onnx_ms_{rows}_at_200")
+        yield Row("the same without the fused kernels", ".2f", in_onnx_runtime)
     for contender, title in _SERVERS.items():
         yield Row(f"a token of one stream: {title}", ".2f", _tpot(contender))
     for contender, title in _SERVERS.items():
@@ -168,6 +178,10 @@ def _others() -> Iterator[Row]:
     for streams, tokens in LONG_PROMPTS:
         ratio = _ratio(_long_rate("gateway", streams, tokens), _long_rate("vllm", streams, tokens))
         yield Row(f"the gateway's rate / vLLM's, {streams} x {tokens:,}", ".2f", ratio)
+    for contender, title in _VARIANTS.items():
+        for streams in (1, 8, 64):
+            ratio = _ratio(_rate(contender, streams), _rate("bls", streams))
+            yield Row(f"rate / the default's, {streams} at once: {title}", ".2f", ratio)
     yield Row("floor / bare step", ".0%", _ratio(_figure("bare", "floor_ms"), _bare()))
     for rows in (1, 64):
         yield Row(f"sampler, {rows} at once, µs", ".0f", _figure("bare", f"sampler_us_{rows}"))

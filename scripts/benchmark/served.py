@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import subprocess
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,11 @@ from genloop.launcher.installation import Installation
 from genloop.launcher.launch import launch
 from genloop.launcher.process import Server
 from genloop.launcher.served import Served
+from genloop.protocol.manifest import Quantization
+from genloop.protocol.settings import Settings
 from genloop.repository.cache import cached_export
-from genloop.repository.configs import Settings
 from genloop.repository.exports import link_repository
+from genloop.repository.processors import add_processors
 
 
 def through_bls(work: Work) -> Iterator[Figures]:
@@ -48,6 +51,22 @@ def in_process(work: Work) -> Iterator[Figures]:
         yield from client.follow(client.sweep() | client.with_ids() | client.contexts())
 
 
+def quantized(kind: Quantization, work: Work) -> Iterator[Figures]:
+    work = replace(work, quantization=kind, only=(1, 8, work.batch))
+    with serving(work, kind) as server, Client(work, server.url, server.log) as client:
+        yield from client.follow(client.levels())
+
+
+def with_processor(work: Work) -> Iterator[Figures]:
+    """The default placement, with a logits processor that adds one vector."""
+    processor = f"{Path(__file__).with_name('add_vector.py')}:add_vector"
+    with (
+        serving(work, "processor", logits_processors=(processor,)) as server,
+        Client(replace(work, only=(1, work.batch)), server.url, server.log) as client,
+    ):
+        yield from client.follow(client.levels())
+
+
 def by_hand(work: Work) -> Iterator[Figures]:
     """The loop in `models`. It writes over the step model's cache, so it has its own server."""
     with (
@@ -71,7 +90,9 @@ def serving(
 ) -> Iterator[Server]:
     folder = work.folder / name
     export = cached_export(str(work.checkpoint), work.target)
-    link_repository(export, folder, Settings(limits=work.limits, **settings))
+    chosen = Settings(limits=work.limits, **settings)
+    link_repository(export, folder, chosen)
+    add_processors(folder, chosen)
     if more_models:
         shutil.copytree(more_models, folder, dirs_exist_ok=True)
     with launch(Served(str(folder)), Installation.find()) as (server, _):

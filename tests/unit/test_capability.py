@@ -80,7 +80,7 @@ def test_there_is_no_bf16_before_ampere():
         precision_for(75, "bf16")
 
 
-@pytest.mark.parametrize(("capability", "budget", "by_token"), [(75, 256, True), (80, 1024, False)])
+@pytest.mark.parametrize(("capability", "budget", "by_token"), [(75, 256, True), (80, 2048, False)])
 def test_prompts_avoid_the_kernel_that_copies_the_cache(capability, budget, by_token):
     profile = sizing.cuda_profile(capability)
     capacity = sizing.size_cache(MODEL, Limits(), profile, free_memory=1000 * MIB)

@@ -15,18 +15,18 @@ from tests.support.checkpoints import TINY, VOCABULARY
 from tests.support.oracle import Oracle
 
 # Of the logits' spread: the mean error allowed in each precision.
-TOLERANCE = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.08, "int8": 0.08, "int4": 0.6}
+TOLERANCE = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.08, "int8": 0.08, "int4": 0.6, "fp8": 0.25}
 gpu = pytest.mark.gpu
 
 
 class Stepper:
     """Runs spans of known texts, with each text's blocks in shuffled order."""
 
-    def __init__(self, checkpoint, precision, lengths, quantization=None):
+    def __init__(self, checkpoint, precision, lengths, quantization=None, **limits):
         device, gpu = ("cpu", None) if precision == "fp32" else ("cuda", 0)
         target = Target(device, precision, quantization=quantization)
         folder = cached_export(str(checkpoint), target) / "genloop_step" / "1"
-        limits = Limits(max_context=768, max_streams=6)
+        limits = Limits(max_context=768, max_streams=6, **limits)
         self.host = ExportedModel(
             folder, read_manifest(folder, StepManifest), limits, open_device(gpu)
         )
@@ -83,6 +83,24 @@ def test_a_few_tokens_in_one_span_see_each_other(tiny, name, precision, start):
         stepper.check((0, done, min(128, start - done), 0))
     stepper.check((0, start, 16, 16), (1, 0, 20, 1))
     stepper.check((1, 20, 1, 1), (0, start + 16, 3, 3))
+
+
+@gpu
+@pytest.mark.parametrize("half", ["fp16", "bf16"])
+@pytest.mark.parametrize("quantization", [None, "int8", "int4", "fp8"])
+def test_the_fused_kernels_are_used_and_share_the_cache(tiny, caplog, half, quantization):
+    caplog.set_level("INFO", "genloop")
+    stepper = Stepper(tiny("qwen3"), half, [60], quantization)
+    assert "The fused kernels run steps of up to" in caplog.text
+    for start, tokens in ((0, 3), (3, 20), (23, 1), (24, 4), (28, 30), (58, 1)):
+        stepper.check((0, start, tokens, 1))
+
+
+@gpu
+def test_the_fused_kernels_can_be_turned_off(tiny, caplog):
+    caplog.set_level("INFO", "genloop")
+    Stepper(tiny(), "fp16", [9], fused_kernels=False).check((0, 0, 9, 1))
+    assert "without the fused kernels: fused_kernels is off" in caplog.text
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])

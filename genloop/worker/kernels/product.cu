@@ -31,7 +31,7 @@ static_assert(THREADS % BLOCK_OUTPUTS == 0, "a thread keeps to one output");
 
 // The input is loaded this many loads ahead of its use, to cover the L2 cache's latency.
 constexpr int TURN_LOADS = DEPTH * PIECES * OCTETS;
-constexpr int AHEAD = TURN_LOADS < 8 ? TURN_LOADS : 8;
+constexpr int AHEAD = TURN_LOADS < INPUTS_AHEAD ? TURN_LOADS : INPUTS_AHEAD;
 static_assert(TURN_LOADS % AHEAD == 0, "the ring of loads is in the same place at every turn");
 
 // The matrix's row behind row g of the block's tile, or with `half` 1, behind row g + 8.

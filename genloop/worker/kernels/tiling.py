@@ -13,6 +13,7 @@ class Tiling(NamedTuple):
     column_warps: int
     depth: int
     blocks_per_sm: int
+    inputs_ahead: int = 4
 
     @property
     def threads(self) -> int:
