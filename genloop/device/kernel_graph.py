@@ -1,5 +1,6 @@
 """A chain of kernels as a CUDA graph. CuPy cannot overlap kernels or change a graph's arguments."""
 
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,15 +26,20 @@ class KernelGraph:
         self._stream = driver.CUstream(device.stream.ptr)
         self._nodes: list[Any] = []
 
-        def queue() -> None:
+        # CuPy's capture would destroy the graph that the nodes belong to, once it is instantiated.
+        mode = driver.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        _checked(*driver.cuStreamBeginCapture(self._stream, mode))
+        try:
             self._queue(first, is_changed=True)
             for call in middle:
                 self._queue(call)
             if last:
                 self._queue(last, is_changed=True)
-
-        self._graph = device.capture(queue)
-        self._executable = driver.CUgraphExec(self._graph.graphExec)
+        finally:
+            [graph] = _checked(*driver.cuStreamEndCapture(self._stream))
+        [self._executable] = _checked(*driver.cuGraphInstantiate(graph, 0))
+        weakref.finalize(self, driver.cuGraphDestroy, graph)
+        weakref.finalize(self, driver.cuGraphExecDestroy, self._executable)
 
     def launch(self, first: KernelCall, last: KernelCall | None) -> None:
         """Launches that are already queued keep the arguments that they were given."""
