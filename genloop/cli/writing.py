@@ -22,7 +22,8 @@ from genloop.repository.scratch import reserved
 
 # An attached model calls a graph that genloop did not export, and these settings need its own.
 AttachSettings = Annotated[
-    Settings, Without("in_process", "sample_in", "speculate", "draft_tokens", "prefix_cache")
+    Settings,
+    Without("in_process", "sample_in", "speculate", "draft_tokens", "prefix_cache", "step_latency"),
 ]
 
 

@@ -17,3 +17,11 @@ class KernelCall(NamedTuple):
 
 
 Launcher = Callable[[KernelCall], object]
+
+
+class Deferred(NamedTuple):
+    """A step's logits, and the launch that is still to compute them, if it has been held back."""
+
+    logits: Any
+    launch: Launcher | None = None
+    """Queues the step and then the given kernel, as one CUDA graph."""

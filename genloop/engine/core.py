@@ -10,6 +10,7 @@ from typing import NamedTuple, cast
 
 from genloop.engine.grammars import GrammarTracker
 from genloop.engine.pacing import Pacer
+from genloop.engine.prompt_budget import PromptBudget
 from genloop.engine.schedule import NO_SLOT, Schedule
 from genloop.engine.scheduler import Scheduler
 from genloop.engine.speculation.speculator import Speculator
@@ -51,6 +52,7 @@ class EngineCore:
         self._scheduler = Scheduler(worker.capacity, settings.prefix_cache and worker.is_paged)
         self._grammars = GrammarTracker()
         self._pacer = Pacer(worker.max_steps)
+        self._budget = PromptBudget(worker.capacity.prefill_tokens, settings.step_latency)
         self._sequences: dict[int, SequenceState] = {}
         self._probes: set[SequenceState] = set()
         self._pending: deque[PendingStep] = deque()
@@ -176,7 +178,9 @@ class EngineCore:
         if self._pending and self._pending[-1].schedule.has_drafts:
             return Schedule()  # Until its result is read, nobody knows where the next spans start.
         scheduler, stats = self._scheduler, self._stats
-        schedule = scheduler.schedule()
+        # A model without a paged cache may be unable to take a prompt in chunks.
+        budget = self._budget.tokens(*scheduler.load()) if self._worker.is_paged else None
+        schedule = scheduler.schedule(budget)
         if schedule.spans:
             if self._speculator:
                 self._speculator.extend(schedule, scheduler)
@@ -211,6 +215,7 @@ class EngineCore:
     def _commit(self, schedule: Schedule, result: StepResult) -> None:
         now = time.perf_counter()
         self._pacer.note_result(schedule, result.seconds)
+        self._budget.note_result(schedule, result.seconds)
         self._arrays = ResultArrays(result.device_ids, result.logits)
         self._stats.host_fallbacks += result.host_fallbacks
         has_details = bool(result.logprobs or result.logit_rows or result.id_rows)

@@ -37,10 +37,16 @@ class Scheduler:
         else:
             self.waiting.append(sequence)
 
-    def schedule(self) -> Schedule:
+    def load(self) -> tuple[int, int]:
+        """How many sequences could compute a prompt in the next step, and how many would decode."""
+        chunked = sum(each.computed + 1 < len(each.tokens) for each in self.running)
+        admissible = min(len(self.waiting), self._capacity.max_streams - len(self.running))
+        return chunked + admissible, len(self.running) - chunked
+
+    def schedule(self, prompt_budget: int | None = None) -> Schedule:
         """Choose the next step. The schedule has no spans if nothing can run right now."""
         schedule = Schedule()
-        budget = self._capacity.prefill_tokens
+        budget = whole_budget = prompt_budget or self._capacity.prefill_tokens
         block_size = self._capacity.block_size
         prompts: list[Sequence] = []
         index = 0
@@ -67,7 +73,7 @@ class Scheduler:
             schedule.spans.append(Span(sequence, start, tokens, logits))
             sequence.computed += tokens
             sequence.pending += logits
-        schedule.prompt_tokens = self._capacity.prefill_tokens - budget
+        schedule.prompt_tokens = whole_budget - budget
         # A step makes its copies before it computes, so only later steps may copy these blocks.
         for sequence in prompts:
             self._remember(sequence)

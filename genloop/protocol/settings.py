@@ -101,6 +101,14 @@ class Settings:
     # These are parameters of whichever model holds the cache, usually the step model.
     limits: Limits = Limits()
 
+    step_latency: Annotated[
+        float | None,
+        Setting(
+            TIMEOUT,
+            "On a GPU, how long a step with prompts may pause other streams. Default: 10 steps.",
+        ),
+    ] = None
+
     max_queue: Annotated[
         int,
         Setting(COUNT, "The most requests that wait; more are refused."),

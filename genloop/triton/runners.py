@@ -102,7 +102,7 @@ def local_export(
 ) -> ConnectPaged:
     """genloop's own graph, in this process. Call this on the worker's thread."""
     host = load_export(folder, instance, device, is_draft)
-    return functools.partial(PagedRunner, host, host.capacity, is_async=device.is_gpu)
+    return functools.partial(PagedRunner.in_process, host, device.is_gpu)
 
 
 def own_draft_model(

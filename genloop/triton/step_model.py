@@ -83,7 +83,7 @@ class StepModel:
             has_draft_model = bool(instance.parameters.get("speculate"))
             connect_draft = runners.own_draft_model(instance, device) if has_draft_model else None
             tokenizer = Tokenizer.for_step_model(instance.folder, model.end_ids)
-            runner = PagedRunner(host, host.capacity, is_async=device.is_gpu)
+            runner = PagedRunner.in_process(host, device.is_gpu)
             self._start_worker(instance, runner, device, tokenizer, connect_draft)
         elif instance.parameters.get(PARAMETER):
             raise SetupError(

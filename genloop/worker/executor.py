@@ -19,6 +19,7 @@ from genloop.worker.processors.chain import ProcessorChain, ProcessorError
 from genloop.worker.processors.loading import NamedProcessor
 from genloop.worker.result import PendingResult, SampledStep
 from genloop.worker.runners.base import ModelRunner
+from genloop.worker.runners.paged import PagedRunner
 from genloop.worker.sampling.base import SamplerOutput
 from genloop.worker.sampling.choice import make_sampler
 from genloop.worker.step import Step
@@ -157,8 +158,13 @@ class PlanExecutor:
         start, rows = time.perf_counter(), step.sample_rows
         guided = self._masker.guided_rows(rows)
         making_masks = self._masker.start(guided) if guided else None
+        # Masks are made while the model runs, and processors run after it, so neither can wait.
+        samples_at_once = len(rows.slots) and not (guided or self._processors)
         try:
-            logits = runner.forward(step, self._table)
+            if samples_at_once and isinstance(runner, PagedRunner):
+                logits, launch = runner.defer(step, self._table)
+            else:
+                logits, launch = runner.forward(step, self._table), None
         finally:
             # An async step's time is read from the device's own clock instead.
             start = time.perf_counter() if runner.is_async else self._profile.add("step", start)
@@ -171,7 +177,7 @@ class PlanExecutor:
             pending.model_logits.append(logits)
             logits, failures = self._processors(logits, rows)
         with_logprobs = runner is self._runner
-        output = self._sampler(logits, rows, self._table.ids, masks, with_logprobs)
+        output = self._sampler(logits, rows, self._table.ids, masks, with_logprobs, launch)
         self._table.note_sampled(rows.slots, rows.positions, output.on_device)
         if guided:
             self._masker.expect(guided, output)

@@ -60,7 +60,7 @@ def random_decoder(shape, half, layers=2):
             fields["weights"] = add(values, ml_dtypes.float8_e4m3fn)
             fields["scales"] = add(scales / 60, np.float32)
         else:
-            per_byte, spread = (2, 5) if kind == "int4" else (1, 74)
+            per_byte, spread = (2, 8) if kind == "int4" else (1, 74)
             size = (outputs, groups, shape.group // per_byte)
             fields["weights"] = add(chance.integers(256, size=size), np.uint8)
             fields["scales"] = add(scales * chance.choice([-1, 1], scales.shape) / spread)

@@ -96,11 +96,11 @@ def test_the_driver_and_the_script_read_the_capability_that_cupy_does(cuda):
 @pytest.mark.gpu
 def test_the_profile_for_older_gpus_gives_the_logits_of_transformers(tiny, monkeypatch):
     """Any GPU can run it, with the kernels that an older one is left with."""
-    monkeypatch.setattr(sizing, "CUDA", sizing.CUDA_BEFORE_AMPERE)
+    monkeypatch.setattr(sizing, "cuda_profile", lambda *_: sizing.CUDA_BEFORE_AMPERE)
     monkeypatch.setenv("ORT_DISABLE_FLASH_ATTENTION", "1")
     # With this off too, a step that would copy the cache fails.
     monkeypatch.setenv("ORT_DISABLE_MEMORY_EFFICIENT_ATTENTION", "1")
-    stepper = Stepper(tiny(), "fp16", lengths=[8, 16, 520])
+    stepper = Stepper(tiny(), "fp16", lengths=[8, 16, 520], fused_kernels=False)
     stepper.check((0, 0, 2, 1), (1, 0, 9, 1))
     stepper.check((2, 0, 200, 0))
     stepper.check((0, 2, 1, 1), (2, 200, 256, 3), (1, 9, 1, 1))

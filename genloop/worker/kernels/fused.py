@@ -28,12 +28,12 @@ MAX_SPAN = 16
 BATCH_SIZES = (8, 16, 32, 64)
 """The kernels are compiled for each of these, and take any batch up to it."""
 _MAX_QUEUED_STEPS = 32
-_SHARED_PERCENT = 40
+_SHARED_PERCENT = 30
 
 
 def worthwhile_tokens(decoder: Decoder) -> int:
     """The largest batch that the kernels run faster than ONNX Runtime does."""
-    return 16 if decoder.layers[0].qkv.format == "half" else 64
+    return 32 if decoder.layers[0].qkv.format == "half" else 64
 
 
 def token_places(spans: Spans) -> Ints:

@@ -13,7 +13,7 @@ class Tiling(NamedTuple):
     column_warps: int
     depth: int
     blocks_per_sm: int
-    inputs_ahead: int = 4
+    inputs_ahead: int
 
     @property
     def threads(self) -> int:
@@ -29,10 +29,20 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(linear: Linear, tokens: int, multiprocessors: int) -> Tiling:
+    """These were the fastest, or nearly, for Llama's 1B and 8B shapes on an H100."""
+    is_half = linear.format == "half"
+    has_many_rows = linear.outputs > 32 * multiprocessors
     if tokens <= 16:
-        tiling = Tiling(1, 1, 8, 8 if linear.format == "half" else 4, 2)
+        tiling = Tiling(1, 1, 8, 4, 2, inputs_ahead=4 if is_half else 8)
+    elif tokens <= 32 and (is_half or not has_many_rows):
+        tiling = Tiling(1, 1, 8, 4, 2, inputs_ahead=8)
+    # With more tokens, reading the input costs as much as the weights, unless tiles share it.
+    elif tokens <= 32:
+        tiling = Tiling(2, 1, 4, 2, 4, inputs_ahead=4)
+    elif has_many_rows:
+        tiling = Tiling(2, 2, 4, 1, 1, inputs_ahead=8)
     else:
-        tiling = Tiling(2, 1, 8, 2, 1)
+        tiling = Tiling(2, 1, 8, 1, 1, inputs_ahead=8)
     # A narrow matrix would leave most warps without a turn.
     steps = -(-linear.inputs // (4 * linear.weights_per_load))
     while tiling.depth > 1 and tiling.depth * tiling.column_warps >= 2 * steps:

@@ -1,30 +1,49 @@
 """The convention of genloop's own exports: packed tokens in, and the cache inside the model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from genloop.device.arrays import module_of
 from genloop.device.base import Array
+from genloop.device.kernel_call import Deferred
 from genloop.protocol.limits import Capacity
 from genloop.worker.runners.base import Infer
 from genloop.worker.step import Step
 from genloop.worker.token_table import TokenTable
 
+if TYPE_CHECKING:
+    from genloop.worker.runtime.host import ExportedModel
+
 
 class PagedRunner:
     is_paged = True
 
-    def __init__(self, infer: Infer, capacity: Capacity, is_async: bool = False) -> None:
+    def __init__(
+        self,
+        infer: Infer,
+        capacity: Capacity,
+        is_async: bool = False,
+        defer: Callable[[Mapping[str, Array]], Deferred] | None = None,
+    ) -> None:
         self._infer = infer
+        self._defer = defer
         self.capacity = capacity
         self.is_async = is_async
 
+    @classmethod
+    def in_process(cls, model: "ExportedModel", on_gpu: bool) -> Self:
+        return cls(model, model.capacity, on_gpu, model.defer if on_gpu else None)
+
     def forward(self, step: Step, table: TokenTable) -> Array:
-        inputs = {"spans": step.table, "input_ids": table.gather(*step.input_places)}
-        if step.copies is not None:
-            inputs["copies"] = step.copies
-        return self._infer(inputs)["logits"]
+        return self._infer(_inputs(step, table))["logits"]
+
+    def defer(self, step: Step, table: TokenTable) -> Deferred:
+        """Like `forward`, for a caller that will launch the sampler next and nothing between."""
+        if self._defer:
+            return self._defer(_inputs(step, table))
+        return Deferred(self.forward(step, table))
 
     def release(self, slot: int) -> None:
         """The engine owns the blocks, so nothing is kept by slot."""
@@ -44,3 +63,10 @@ class PagedRunner:
             return {"logits": resized}
 
         return self if size == own else PagedRunner(infer, self.capacity, self.is_async)
+
+
+def _inputs(step: Step, table: TokenTable) -> dict[str, Array]:
+    inputs = {"spans": step.table, "input_ids": table.gather(*step.input_places)}
+    if step.copies is not None:
+        inputs["copies"] = step.copies
+    return inputs

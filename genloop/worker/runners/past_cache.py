@@ -1,8 +1,8 @@
 """The KV cache of a model that takes a past and returns a present, kept by slot between calls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
@@ -27,7 +27,7 @@ class Move(NamedTuple):
     source_column: int
     target_row: int
     target_column: int
-    count: int
+    columns: int
 
 
 class PastCache:
@@ -40,7 +40,7 @@ class PastCache:
         self._device = device
         self._capacity = capacity
         self._tensors: dict[str, Array] = {}
-        self._copy = _copy_on_host
+        self._copy: Callable[[Tensors, Tensors, Sequence[Move]], None] = _copy_on_host
         self.is_on_gpu = False
 
     def gather(self, moves: Sequence[Move], width: int) -> dict[str, Array]:
@@ -55,7 +55,7 @@ class PastCache:
             self._start(present)
         place = self._device.adopt if self.is_on_gpu else to_host
         rows = max(move.target_row for move in moves) + 1
-        columns = max(move.target_column + move.count for move in moves)
+        columns = max(move.target_column + move.columns for move in moves)
         self._reserve(rows, columns)
         self._copy({name: place(tensor) for name, tensor in present.items()}, self._tensors, moves)
 
@@ -64,7 +64,7 @@ class PastCache:
         place = self._device.adopt if self.is_on_gpu else to_host
         self._tensors = _zeros_like({name: place(each) for name, each in present.items()}, 1, 1)
         if self.is_on_gpu:
-            self._copy = _GpuCopier(self._device)  # type: ignore[arg-type,assignment]
+            self._copy = _GpuCopier(cast("CudaDevice", self._device))
 
     def _reserve(self, rows: int, columns: int) -> None:
         old_rows, _, old_columns, _ = next(iter(self._tensors.values())).shape

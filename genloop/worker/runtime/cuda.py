@@ -5,6 +5,7 @@ it has few tokens, and else node by node.
 """
 
 import bisect
+import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,6 +15,7 @@ import numpy as np
 from genloop.device.base import Array, Ints
 from genloop.device.capability import precision_for
 from genloop.device.cuda import CudaDevice
+from genloop.device.kernel_call import Deferred
 from genloop.protocol.limits import Capacity, Limits
 from genloop.protocol.manifest import StepManifest
 from genloop.worker.kernels.decoder import Decoder
@@ -100,6 +102,12 @@ class CudaRuntime:
         if self.fused and self.fused.covers(spans):
             return self.fused.run(input_ids, spans)
         return self.step_in_onnx_runtime(input_ids, spans)
+
+    def defer(self, input_ids: Array, spans: Spans) -> Deferred:
+        if self.fused and self.fused.covers(spans):
+            logits = self._logits[: spans.logits.sum()]
+            return Deferred(logits, functools.partial(self.fused.run, input_ids, spans))
+        return Deferred(self.step_in_onnx_runtime(input_ids, spans))
 
     def step_in_onnx_runtime(self, input_ids: Array, spans: Spans) -> Array:
         context = int((spans.starts + spans.tokens).max())

@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from genloop.device.arrays import to_host
 from genloop.device.base import Array, Device
+from genloop.device.kernel_call import Deferred
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import StepManifest
 from genloop.worker.runtime.cpu import CpuRuntime
 from genloop.worker.runtime.session import Runtime
 from genloop.worker.runtime.spans import Spans, check_copies
+
+if TYPE_CHECKING:
+    from genloop.worker.runtime.cuda import CudaRuntime
 
 
 class ExportedModel:
@@ -34,6 +39,15 @@ class ExportedModel:
         On a GPU the logits are still being computed when this returns, and the next call overwrites
         their buffer.
         """
+        spans = self._prepare(inputs)
+        return {"logits": self._runtime.step(inputs["input_ids"], spans)}
+
+    def defer(self, inputs: Mapping[str, Array]) -> Deferred:
+        """On a GPU, hold the step back if the sampler can join its CUDA graph."""
+        spans = self._prepare(inputs)
+        return cast("CudaRuntime", self._runtime).defer(inputs["input_ids"], spans)
+
+    def _prepare(self, inputs: Mapping[str, Array]) -> Spans:
         if not {"input_ids", "spans"} <= inputs.keys():
             raise InvalidRequestError("a step needs input_ids and spans")
         spans = Spans.decode(to_host(inputs["spans"]), len(inputs["input_ids"]), self.capacity)
@@ -41,4 +55,4 @@ class ExportedModel:
             copies = to_host(inputs["copies"])
             check_copies(copies, self.capacity)
             self._runtime.copy(copies)
-        return {"logits": self._runtime.step(inputs["input_ids"], spans)}
+        return spans

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.device.base import Array, Ints
+from genloop.device.kernel_call import Launcher
 from genloop.protocol.sampling import SamplingParams, TokenLogprobs
 
 NO_TOKEN = -1
@@ -58,5 +59,9 @@ class Sampler(Protocol):
         table: Array,
         masks: Masks | None = None,
         with_logprobs: bool = True,
+        launch: Launcher | None = None,
     ) -> SamplerOutput:
-        """Choose a token for each row of `logits`, and write it to `table[slot, position]`."""
+        """Choose a token for each row of `logits`, and write it to `table[slot, position]`.
+
+        On a GPU, `launch` takes the sampler's kernel and queues it behind the step that it holds.
+        """

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from genloop.device.base import Array, Indices, Ints
+from genloop.device.kernel_call import Launcher
 from genloop.protocol.request import LOWEST_LOGPROB
 from genloop.protocol.sampling import SamplingParams, TokenLogprobs
 from genloop.worker.sampling.bad_words import BadWordIndex
@@ -61,6 +62,7 @@ class ReferenceSampler:
         table: Array,
         masks: Masks | None = None,
         with_logprobs: bool = True,
+        launch: Launcher | None = None,
     ) -> SamplerOutput:
         allowed = dict(zip(masks.rows, masks.bits, strict=True)) if masks else {}
         drafts = table[rows.slots, rows.positions]
