@@ -32,7 +32,9 @@ def choose_tiling(linear: Linear, tokens: int, multiprocessors: int) -> Tiling:
     """These were the fastest, or nearly, for Llama's 1B and 8B shapes on an H100."""
     is_half = linear.format == "half"
     has_many_rows = linear.outputs > 32 * multiprocessors
-    if tokens <= 16:
+    if tokens <= 16 and linear.format == "int4" and has_many_rows:
+        tiling = Tiling(2, 1, 8, 2, 2, inputs_ahead=4)
+    elif tokens <= 16:
         tiling = Tiling(1, 1, 8, 4, 2, inputs_ahead=4 if is_half else 8)
     elif tokens <= 32 and (is_half or not has_many_rows):
         tiling = Tiling(1, 1, 8, 4, 2, inputs_ahead=8)
