@@ -80,6 +80,18 @@ class GenerationManifest(Manifest, frozen=True, kw_only=True):
     """This is None if the step model is genloop's own, since that describes itself."""
 
 
+class CacheTensor(msgspec.Struct, frozen=True):
+    """The keys or the values of one layer: a graph input that is updated in place."""
+
+    name: str
+    kv_heads: int
+    head_size: int
+
+    @property
+    def output(self) -> str:
+        return f"{self.name}.out"
+
+
 class StepManifest(Manifest, frozen=True, kw_only=True):
     """The manifest of an exported graph."""
 
@@ -89,8 +101,11 @@ class StepManifest(Manifest, frozen=True, kw_only=True):
     quantization: Quantization | None = None
     parameters: int
     layers: int
-    kv_heads: int
-    head_size: int
+    kv_heads: int = 0
+    head_size: int = 0
+    cache_tensors: tuple[CacheTensor, ...] | None = None
+    """Layers may differ, share a cache or have none. If this is None, as in format 1, every layer
+    has keys and values of `kv_heads` and `head_size`."""
     vocabulary: int
     context: int
     end_ids: tuple[int, ...] = ()
@@ -99,12 +114,14 @@ class StepManifest(Manifest, frozen=True, kw_only=True):
     @property
     def cache_bytes_per_token(self) -> int:
         width = 4 if self.precision == "fp32" else 2
-        return 2 * self.layers * self.kv_heads * self.head_size * width
+        return sum(cache.kv_heads * cache.head_size for cache in self.caches) * width
 
     @property
-    def caches(self) -> list[tuple[str, str]]:
-        """The graph's cache tensors, each as its input name and its output name."""
-        return [pair for layer in range(self.layers) for pair in layer_caches(layer)]
+    def caches(self) -> tuple[CacheTensor, ...]:
+        if self.cache_tensors is not None:
+            return self.cache_tensors
+        names = [name for layer in range(self.layers) for name, _ in layer_caches(layer)]
+        return tuple(CacheTensor(name, self.kv_heads, self.head_size) for name in names)
 
 
 M = TypeVar("M", bound=Manifest)

@@ -1,9 +1,10 @@
 import pytest
+from msgspec.structs import replace
 
 from genloop import SetupError
 from genloop.protocol.declaration import SIZE
 from genloop.protocol.limits import Limits
-from genloop.protocol.manifest import StepManifest
+from genloop.protocol.manifest import CacheTensor, StepManifest
 from genloop.worker.runtime.sizing import CPU, CUDA, size_cache
 
 # 1 KiB of cache a token.
@@ -36,6 +37,12 @@ def test_capacity(profile, limits, context, streams, blocks):
     got = size_cache(MODEL, limits, profile, free_memory=1000 * MIB)
     assert (got.max_context, got.max_streams, got.blocks) == (context, streams, blocks)
     assert got.blocks * got.block_size >= got.max_context
+
+
+def test_cache_tensors_may_differ_in_shape_and_number():
+    tensors = (CacheTensor("a", 2, 64), CacheTensor("b", 1, 512), CacheTensor("c", 3, 128))
+    model = replace(MODEL, cache_tensors=tensors)  # 2 KiB a token.
+    assert size_cache(model, Limits(cache_memory=MIB), CPU, 1000 * MIB).max_context == 512
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import StepManifest
 from genloop.worker.runtime import sizing
+from genloop.worker.runtime.cache import CacheMemory
 from genloop.worker.runtime.session import exported_graph, open_session
 from genloop.worker.runtime.spans import Spans
 
@@ -37,19 +38,17 @@ class CpuRuntime:
         # The attention operator needs room for a padded span at the end of every row. Pages that
         # are never touched cost no memory.
         row_length = self.capacity.max_context + self.capacity.prefill_tokens
-        shape = (
-            len(model.caches),
-            self.capacity.blocks,
-            model.kv_heads,
-            row_length,
-            model.head_size,
+        rows = self.capacity.blocks
+        self._cache = CacheMemory(
+            model.caches,
+            lambda count, heads, size: np.zeros((count, rows, heads, row_length, size), np.float32),
         )
-        self._cache = np.zeros(shape, np.float32)
         self._binding = functools.lru_cache(maxsize=64)(self._bind_cache)
 
     def copy(self, copies: Ints) -> None:
         for source, target, tokens in copies:
-            self._cache[:, target, :, :tokens] = self._cache[:, source, :, :tokens]
+            for stack in self._cache.stacks:
+                stack[:, target, :, :tokens] = stack[:, source, :, :tokens]
 
     def step(self, input_ids: Array, spans: Spans) -> Array:
         cache_rows = spans.blocks[:, 0]
@@ -69,9 +68,10 @@ class CpuRuntime:
     def _bind_cache(self, first: int, end: int) -> Any:
         """Bind these cache rows as both inputs and outputs, so that they are updated in place."""
         binding = self._session.io_binding()
-        for (name, output), rows in zip(self._model.caches, self._cache[:, first:end], strict=True):
-            binding.bind_input(name, "cpu", 0, np.float32, rows.shape, rows.ctypes.data)
-            binding.bind_output(output, "cpu", 0, np.float32, rows.shape, rows.ctypes.data)
+        for cache, array in self._cache.arrays.items():
+            rows = array[first:end]
+            binding.bind_input(cache.name, "cpu", 0, np.float32, rows.shape, rows.ctypes.data)
+            binding.bind_output(cache.output, "cpu", 0, np.float32, rows.shape, rows.ctypes.data)
         return binding
 
 

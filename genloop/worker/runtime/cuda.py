@@ -21,6 +21,7 @@ from genloop.protocol.manifest import StepManifest
 from genloop.worker.kernels.decoder import Decoder
 from genloop.worker.kernels.fused import FusedDecoder, worthwhile_tokens
 from genloop.worker.runtime import sizing
+from genloop.worker.runtime.cache import CacheMemory
 from genloop.worker.runtime.kernel_choice import checked_kernels, find_covered
 from genloop.worker.runtime.layout import Layout, by_span, by_token
 from genloop.worker.runtime.session import NO_GRAPH, exported_graph, open_session, run_options
@@ -57,6 +58,7 @@ class CudaRuntime:
     ) -> None:
         """Step it from this thread only: ONNX Runtime keeps CUDA graphs by thread."""
         self._model = model
+        self._bytes_per_token = model.cache_bytes_per_token
         self._device = device
         precision_for(device.compute_capability, model.precision)  # It refuses what the GPU lacks.
         self._profile = sizing.cuda_profile(device.compute_capability, device.total_memory)
@@ -96,7 +98,8 @@ class CudaRuntime:
 
     def copy(self, copies: Ints) -> None:
         for source, target, tokens in copies.tolist():
-            self._cache[:, target, :tokens] = self._cache[:, source, :tokens]
+            for stack in self._cache.stacks:
+                stack[:, target, :tokens] = stack[:, source, :tokens]
 
     def step(self, input_ids: Array, spans: Spans) -> Array:
         if self.fused and self.fused.covers(spans):
@@ -128,17 +131,19 @@ class CudaRuntime:
         return sizing.size_cache(self._model, limits, self._profile, free_memory)
 
     def _allocate_cache(self, blocks: int) -> None:
-        model = self._model
         # The rows that pad a batch to its graph's size write to one spare block.
         self._spare_block = blocks
-        block = (self.capacity.block_size, model.kv_heads, model.head_size)
-        self._cache = self._device.zeros((len(model.caches), blocks + 1, *block), np.uint16)
+        tokens = (blocks + 1, self.capacity.block_size)
+        self._cache = CacheMemory(
+            self._model.caches,
+            lambda count, heads, size: self._device.zeros((count, *tokens, heads, size), np.uint16),
+        )
         self._eager_binding = self._new_binding()
 
     def _load_kernels(self, decoder: Decoder) -> FusedDecoder | None:
         assert self._weights
-        names = (name for name, _ in self._model.caches)
-        tensors = self._weights.arrays | dict(zip(names, self._cache, strict=True))
+        caches = {cache.name: array for cache, array in self._cache.arrays.items()}
+        tensors = self._weights.arrays | caches
         tokens = min(worthwhile_tokens(decoder), self.capacity.rows)
         arguments = (decoder, tensors, self._logits, self.capacity, tokens, self._device)
         return checked_kernels(
@@ -150,7 +155,7 @@ class CudaRuntime:
         self._session.run_with_iobinding(run.binding, run.options)
 
     def _suits_a_graph(self, spans: Spans) -> bool:
-        reread = int((spans.tokens - 1) @ spans.starts) * self._model.cache_bytes_per_token
+        reread = int((spans.tokens - 1) @ spans.starts) * self._bytes_per_token
         return bool(spans.tokens.sum() <= self.capacity.rows) and reread <= _MAX_REREAD_BYTES
 
     def _eager_layout(self, spans: Spans, context: int) -> Layout:
@@ -191,9 +196,9 @@ class CudaRuntime:
         """One in which each cache output is its input's memory."""
         binding = self._session.io_binding()
         place = ("cuda", self._device.index, _ONNX_TYPES[self._model.precision])
-        for (name, output), cache in zip(self._model.caches, self._cache, strict=True):
-            binding.bind_input(name, *place, cache.shape, cache.data.ptr)
-            binding.bind_output(output, *place, cache.shape, cache.data.ptr)
+        for cache, array in self._cache.arrays.items():
+            binding.bind_input(cache.name, *place, array.shape, array.data.ptr)
+            binding.bind_output(cache.output, *place, array.shape, array.data.ptr)
         if self._weights:
             self._weights.bind(binding)
         return binding
