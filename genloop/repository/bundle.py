@@ -20,6 +20,8 @@ _PACKAGES = {
     "configs": ["tritonclient[grpc]"],
     "graph": ["psutil"],
 }
+_FOR_FUSED_KERNELS = ("cuda-bindings", "onnx")
+"""The cuda12 extra lacks them, and a model runs without them."""
 _PRELUDE = """\
 import sys
 from pathlib import Path
@@ -45,6 +47,8 @@ def bundle_packages(
         needed.append(_provider("onnxruntime", device))
     if device == "cuda":
         needed.append(_provider("cupy", device))
+    if device == "cuda" and "graph" in jobs:
+        needed += [name for name in _FOR_FUSED_KERNELS if any(metadata.distributions(name=name))]
     destination = version / _FOLDER
     copy_genloop(destination)
     for distribution in _with_dependencies(needed):

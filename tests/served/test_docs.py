@@ -72,3 +72,8 @@ def test_the_openai_example_runs(tiny, capsys, monkeypatch):
     with serve(tiny(), "cpu", max_context=64) as server, gateway(server) as base:
         exec(example.replace("http://127.0.0.1:8080/v1", base), {})
     assert capsys.readouterr().out
+
+
+def test_the_readmes_loop_is_the_one_that_the_tests_run():
+    [loop] = re.findall(r"```py\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    assert loop in (ROOT / "docs/own-loops.md").read_text()
