@@ -216,7 +216,9 @@ def test_one_field_makes_a_flag_a_parameter_and_a_parser():
 
 
 def test_the_commands_and_the_docs_have_every_setting():
-    flags = {flag_of(name) for name, setting in SETTINGS.items() if setting.has_flag}
+    flags = {
+        each.repeated_flag or flag_of(name) for name, each in SETTINGS.items() if each.has_flag
+    }
     for command in ("serve", "export", "deploy"):
         assert flags <= flags_of(command)
     page = (Path(__file__).parents[2] / "docs/serving.md").read_text()
