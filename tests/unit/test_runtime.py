@@ -124,6 +124,16 @@ def test_quantized_weights_are_within_rounding(bits, error):
     assert (restored - matrix).std() < error
 
 
+def test_long_streams_beside_a_prompt(tiny, precision):
+    """On a GPU this step runs as two passes, as the streams' cache outweighs a tiny model."""
+    stepper = Stepper(tiny(), precision, lengths=[642, 642, 642, 128])
+    for start in range(0, 640, 128):
+        for text in range(3):
+            stepper.check((text, start, 128, 0))
+    stepper.check((0, 640, 1, 1), (1, 640, 1, 1), (2, 640, 1, 1), (3, 0, 120, 2))
+    stepper.check((0, 641, 1, 1), (3, 120, 1, 1))
+
+
 def test_cache_past_a_spans_start_is_void(tiny, precision):
     stepper = Stepper(tiny(), precision, lengths=[20])
     stepper.check((0, 0, 20, 1))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from genloop.device.arrays import concatenate
 from genloop.device.base import Array, Ints
 from genloop.device.capability import precision_for
 from genloop.device.cuda import CudaDevice
@@ -39,6 +40,9 @@ _SHORT_CONTEXT = 512
 # In a graph, each token reads its stream's cache for itself. Past this much extra reading, a step
 # is faster without one.
 _MAX_REREAD_BYTES = 2 << 30
+# In a step with a prompt, attention reads a decoding stream's cache for each query head, which
+# takes about this many times as long again. A second pass costs one more read of the weights.
+_REREADS_BESIDE_A_PROMPT = 3
 
 
 @dataclass(frozen=True)
@@ -104,13 +108,19 @@ class CudaRuntime:
     def step(self, input_ids: Array, spans: Spans) -> Array:
         if self.fused and self.fused.covers(spans):
             return self.fused.run(input_ids, spans)
-        return self.step_in_onnx_runtime(input_ids, spans)
+        decoding = self._decoding_to_run_apart(spans)
+        if not decoding:
+            return self.step_in_onnx_runtime(input_ids, spans)
+        # Copied, because the second pass writes to the same buffer.
+        first = self.step(input_ids[:decoding], spans.select(slice(decoding))).copy()
+        second = self.step(input_ids[decoding:], spans.select(slice(decoding, None)))
+        return concatenate([first, second])
 
     def defer(self, input_ids: Array, spans: Spans) -> Deferred:
         if self.fused and self.fused.covers(spans):
             logits = self._logits[: spans.logits.sum()]
             return Deferred(logits, functools.partial(self.fused.run, input_ids, spans))
-        return Deferred(self.step_in_onnx_runtime(input_ids, spans))
+        return Deferred(self.step(input_ids, spans))
 
     def step_in_onnx_runtime(self, input_ids: Array, spans: Spans) -> Array:
         context = int((spans.starts + spans.tokens).max())
@@ -125,6 +135,15 @@ class CudaRuntime:
         self._device.copy(run.input_ids, self._device.adopt(input_ids))
         self._run(run, layout)
         return run.logits[: spans.logits.sum()]
+
+    def _decoding_to_run_apart(self, spans: Spans) -> int:
+        """How many leading one-token spans are better run in a pass of their own, if any are."""
+        if self._suits_a_graph(spans):
+            return 0
+        count = int(np.argmax(spans.tokens > 1))
+        cached_bytes = int(spans.starts[:count].sum()) * self._bytes_per_token
+        weight_bytes = 2 * self._model.parameters
+        return count if _REREADS_BESIDE_A_PROMPT * cached_bytes > weight_bytes else 0
 
     def _size_cache(self, limits: Limits) -> Capacity:
         free_memory = max(0, self._device.free_memory - _RESERVED_BYTES)

@@ -41,6 +41,9 @@ class Spans(NamedTuple):
             raise InvalidRequestError(f"spans do not fit {token_count} input_ids and {capacity}")
         return cls(starts, tokens, logits, blocks)
 
+    def select(self, rows: slice) -> Self:
+        return self._make(None if column is None else column[rows] for column in self)
+
     @property
     def offsets(self) -> Ints:
         """Where each span begins among the packed tokens, followed by where the last one ends."""
