@@ -46,6 +46,8 @@ class SamplingOptions(TypedDict, total=False):
     bad_words: str | Sequence[str]
     structured_outputs: Mapping[str, Any] | None
     extra_args: Mapping[str, Any] | None
+    lora_name: str | None
+    cache_salt: str | None
     schema: Mapping[str, Any] | type | None
 
 

@@ -27,6 +27,7 @@ _EXPECTED = {
     int: "a whole number",
     int | None: "a whole number",
     float: "a number",
+    str | None: "a string",
     tuple[str, ...]: "a string or a list of strings",
     tuple[int, ...]: "a list of token ids",
     dict[int, float]: "an object of token ids and numbers",
@@ -37,7 +38,6 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "guided_decoding": (),
     "allowed_token_ids": (),
     "truncate_prompt_tokens": (),
-    "lora_name": (),
     "use_beam_search": (False,),
     "length_penalty": (1.0,),
     "detokenize": (True,),
@@ -95,8 +95,8 @@ def convert(name: str, value: object, kind: Any) -> Any:
         loose = [item for item in (value if isinstance(value, list) else [value]) if item != ""]
     try:
         converted = msgspec.convert(loose, kind, strict=False)
-        if kind == tuple[str, ...]:
-            for text in converted:
+        for text in converted if kind == tuple[str, ...] else [converted]:
+            if isinstance(text, str):
                 text.encode()  # This fails on half of a surrogate pair, which JSON can carry.
     except (msgspec.ValidationError, UnicodeError, OverflowError):
         found = reprlib.repr(value)

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from genloop.engine.pool import Pool
 from genloop.engine.schedule import Copy
+from genloop.protocol.messages import Scope
 
 SHORTEST_REUSE = 16
 """The shortest partial match that is reused. Fewer tokens are not worth a copy or a wait."""
 
-_ROOT = -1
 _Tokens = tuple[int, ...]
+_Parent = int | Scope
 
 
 class Prefix(NamedTuple):
@@ -28,9 +29,9 @@ class Prefix(NamedTuple):
 class BlockCache:
     """Hands out blocks, and finds the ones that already hold a sequence's prefix.
 
-    The blocks form a tree in which each block is the child of the one that it continues. A block
-    that no sequence uses keeps its tokens until its space is needed. The least recently used one is
-    evicted first.
+    The blocks form a tree for each scope, in which a block is the child of the one that it
+    continues. A block that no sequence uses keeps its tokens until its space is needed. The least
+    recently used one is evicted first.
     """
 
     def __init__(self, blocks: int, block_size: int) -> None:
@@ -39,22 +40,22 @@ class BlockCache:
         self._empty = Pool(blocks)
         self._idle: dict[int, None] = {}
         """The unused blocks that still hold tokens, least recently used first."""
-        self._contents: dict[int, tuple[int, _Tokens]] = {}
+        self._contents: dict[int, tuple[_Parent, _Tokens]] = {}
         """Each cached block's parent and tokens."""
-        self._children: defaultdict[int, list[tuple[_Tokens, int]]] = defaultdict(list)
+        self._children: defaultdict[_Parent, list[tuple[_Tokens, int]]] = defaultdict(list)
         """Each list is sorted, so the best match for some tokens is next to where they would go."""
 
     @property
     def free(self) -> int:
         return self._empty.free + len(self._idle)
 
-    def find(self, tokens: list[int]) -> Prefix:
+    def find(self, tokens: list[int], scope: Scope) -> Prefix:
         """Return the longest prefix of `tokens` that can be reused."""
         full_blocks: list[int] = []
         while True:
             start = len(full_blocks) * self._block_size
             wanted = tuple(tokens[start : start + self._block_size])
-            children = self._children.get(full_blocks[-1] if full_blocks else _ROOT, [])
+            children = self._children.get(full_blocks[-1] if full_blocks else scope, [])
             place = bisect.bisect_left(children, (wanted,))
             neighbours = children[max(0, place - 1) : place + 1]
             matches = ((_shared_length(wanted, held), block) for held, block in neighbours)
@@ -94,14 +95,14 @@ class BlockCache:
         self._forget(block)
         return self._use(block)
 
-    def remember(self, blocks: list[int], tokens: list[int]) -> None:
+    def remember(self, blocks: list[int], tokens: list[int], scope: Scope) -> None:
         """Record that `blocks` begin with `tokens`, so that later steps can reuse them."""
         for index, start in enumerate(range(0, len(tokens), self._block_size)):
             block = blocks[index]
             length = min(self._block_size, len(tokens) - start)
             if block not in self._contents or len(self._contents[block][1]) < length:
                 self._forget(block)
-                parent = blocks[index - 1] if index else _ROOT
+                parent = blocks[index - 1] if index else scope
                 held = tuple(tokens[start : start + length])
                 self._contents[block] = parent, held
                 bisect.insort(self._children[parent], (held, block))
@@ -135,6 +136,8 @@ class BlockCache:
             parent, tokens = self._contents.pop(block)
             siblings = self._children[parent]
             del siblings[bisect.bisect_left(siblings, (tokens, block))]
+            if not siblings:
+                del self._children[parent]  # Otherwise every salt would leave an entry for good.
 
 
 def _shared_length(a: _Tokens, b: _Tokens) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from genloop.protocol.messages import DEFAULT_SCOPE, Scope
 from genloop.protocol.step import Batch, Draft
 
 NO_SLOT = -1
@@ -22,6 +23,7 @@ class Sequence:
     slot: int = NO_SLOT
     """Its row in the worker's token table. It keeps that through a preemption."""
     blocks: list[int] = field(default_factory=list)
+    scope: Scope = DEFAULT_SCOPE
 
 
 class Span(NamedTuple):
@@ -66,4 +68,8 @@ class Schedule:
         sequences, starts, tokens, logits = map(list, zip(*self.spans, strict=True))
         slots = [sequence.slot for sequence in sequences]
         blocks = [sequence.blocks.copy() for sequence in sequences]
-        return Batch(slots, starts, tokens, logits, blocks, [*self.copies])
+        batch = Batch(slots, starts, tokens, logits, blocks, [*self.copies])
+        adapters = [sequence.scope.adapter for sequence in sequences]
+        if any(adapters):
+            batch.adapters = adapters
+        return batch

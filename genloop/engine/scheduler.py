@@ -162,7 +162,8 @@ class Scheduler:
         if length == sequence.max_length or (sequence.slot == NO_SLOT and not self.slots.free):
             return False
         # The last token is always computed, since its logits are needed.
-        prefix = self.blocks.find(sequence.tokens[: length - 1] if self._prefix_cache else [])
+        reusable = sequence.tokens[: length - 1] if self._prefix_cache else []
+        prefix = self.blocks.find(reusable, sequence.scope)
         # Allocate blocks for every known token, so that a prompt never stalls half computed.
         needed = -(-length // self._capacity.block_size)
         if not self.blocks.has_room(prefix, needed):
@@ -171,7 +172,8 @@ class Scheduler:
         longer = prefix.tokens + SHORTEST_REUSE
         if self._prefix_cache and longer < length:
             head = sequence.tokens[:longer]
-            if any(other.computed >= longer and other.tokens[:longer] == head for other in prompts):
+            peers = (other for other in prompts if other.scope == sequence.scope)
+            if any(other.computed >= longer and other.tokens[:longer] == head for other in peers):
                 return False
         if sequence.slot == NO_SLOT:
             [sequence.slot] = self.slots.take(1)
@@ -202,7 +204,8 @@ class Scheduler:
     def _remember(self, sequence: Sequence) -> None:
         # A sequence that is too short to reuse, such as a health probe, would only evict others.
         if self._prefix_cache and sequence.computed >= SHORTEST_REUSE:
-            self.blocks.remember(sequence.blocks, sequence.tokens[: sequence.computed])
+            computed = sequence.tokens[: sequence.computed]
+            self.blocks.remember(sequence.blocks, computed, sequence.scope)
 
     def _free_cache(self, sequence: Sequence) -> None:
         self._remember(sequence)

@@ -12,7 +12,7 @@ class SequenceState(Sequence):
     """Only the engine's thread touches it."""
 
     def __init__(self, message: Add) -> None:
-        super().__init__(list(message.prompt), message.max_length)
+        super().__init__(list(message.prompt), message.max_length, scope=message.scope)
         self.id = message.sequence_id
         self.params = message.params
         self.grammar = message.grammar

@@ -15,13 +15,14 @@ from genloop.frontend.output_state import OutputState
 from genloop.frontend.prompt import Prompt, prepare
 from genloop.frontend.sender import Sender, Sink, Stream
 from genloop.frontend.size import is_large
+from genloop.protocol.adapters import adapter_number
 from genloop.protocol.errors import (
     GenerationError,
     GenloopError,
     InvalidRequestError,
     UnavailableError,
 )
-from genloop.protocol.messages import Abort, Add, EngineHandle, EngineOutputs, GrammarRequest
+from genloop.protocol.messages import Abort, Add, EngineHandle, EngineOutputs, GrammarRequest, Scope
 from genloop.protocol.profile import StepProfile
 from genloop.protocol.request import Request
 from genloop.protocol.sampling import SamplingParams
@@ -181,6 +182,8 @@ class Frontend:
         structure = options.structured_outputs
         grammar = GrammarRequest(sequence_ids[0], structure) if structure else None
         first_seed = secrets.randbits(64) if options.seed is None else options.seed
+        adapter = adapter_number(options.lora_name, self._capacity.adapters)
+        scope = Scope(adapter, options.cache_salt or "")
         messages = []
         for variant, sequence_id in enumerate(sequence_ids):
             params = SamplingParams.from_options(
@@ -202,6 +205,7 @@ class Frontend:
                     grammar,
                     arrived_at=ticket.taken_at,
                     is_probe=request.is_probe,
+                    scope=scope,
                 )
             )
         return messages

@@ -42,7 +42,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "reasoning_effort": ("none",),
     "web_search_options": (),
     # vLLM's
-    "cache_salt": (),
     "add_special_tokens": (),
     "chat_template": (),
     "documents": ([],),
@@ -73,10 +72,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "xtc_probability": (0,),
     "stop_regex": (),
     "lora": ([],),
-    "lora_path": (),
-    "lora_request": (),
-    "adapter_id": (),
-    "extra_key": (),
 }
 # Other servers' names for what genloop has, with the key to use instead.
 _OTHER_NAMES = {
@@ -105,6 +100,10 @@ _OTHER_NAMES = {
     "stop_words": "stop",
     "no_stop_trim": "include_stop_str_in_output",
     "extra_args": "vllm_xargs",
+    "lora_path": "model",
+    "lora_request": "model",
+    "adapter_id": "model",
+    "extra_key": "cache_salt",
     "system": "a system message",
     "enable_thinking": "chat_template_kwargs",
     "extra_body": "its keys in the body itself",

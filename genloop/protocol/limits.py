@@ -113,6 +113,8 @@ class Capacity:
     vocabulary: int
     parameters: int = 0
     """The model's size, from which a draft's cost is estimated. It is 0 where it is unknown."""
+    adapters: tuple[str, ...] = ()
+    """The names of its LoRA adapters."""
 
     @property
     def rows(self) -> int:

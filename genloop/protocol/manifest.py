@@ -110,6 +110,8 @@ class StepManifest(Manifest, frozen=True, kw_only=True):
     context: int
     end_ids: tuple[int, ...] = ()
     """The ids that end a grammar's text. Format 1 has none, as its step models do not sample."""
+    adapters: tuple[str, ...] = ()
+    """The names of the LoRA adapters in the graph, in the order of their numbers."""
 
     @property
     def cache_bytes_per_token(self) -> int:

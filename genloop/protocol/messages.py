@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from genloop.protocol.adapters import BASE
 from genloop.protocol.errors import Failure
 from genloop.protocol.profile import StepProfile
 from genloop.protocol.report import Report
@@ -15,6 +16,18 @@ class GrammarRequest(NamedTuple):
     grammar_id: int
     """The `n` sequences of a prompt have the same id, and share one compilation."""
     structure: Structure
+
+
+class Scope(NamedTuple):
+    """The prefix cache's key, apart from the tokens. Different scopes never share a block."""
+
+    adapter: int = BASE
+    """A LoRA adapter changes the keys and values that the same tokens give."""
+    salt: str = ""
+    """It keeps a client from learning, by a request's speed, what another has asked."""
+
+
+DEFAULT_SCOPE = Scope()
 
 
 class Add(NamedTuple):
@@ -30,6 +43,7 @@ class Add(NamedTuple):
     """When its request reached the model, by `time.perf_counter`."""
     is_probe: bool = False
     """A probe ends as soon as a step succeeds for anyone, and is left out of the metrics."""
+    scope: Scope = DEFAULT_SCOPE
 
 
 class Abort(NamedTuple):

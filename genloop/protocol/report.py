@@ -22,6 +22,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     loop_on_gpu: bool
     """Whether the generation model's instance is on a GPU."""
     samples_in_step_model: bool = False
+    adapters: tuple[str, ...] | None = ()
+    """The names of its LoRA adapters. They are unknown until a request or a probe has come."""
     last_call: list[Traffic]
     steps: int
     reused_tokens: int

@@ -15,6 +15,7 @@ MAX_BIASES = 1024
 MAX_BAD_WORDS = 1024
 MAX_LOGPROBS = 20
 MAX_N = 128
+MAX_SALT_LENGTH = 1024
 MAX_STRUCTURE_CHARACTERS = 128 << 10
 UNLIMITED = 2**63 - 1
 LOWEST_LOGPROB = -9999.0
@@ -93,6 +94,9 @@ class Options:
     structured_outputs: Structure | None = None
     extra_args: dict[str, Any] = field(default_factory=dict)
     """For the logits processors."""
+    lora_name: str | None = None
+    cache_salt: str | None = None
+    """Only requests with the same salt share what the prefix cache holds."""
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -108,6 +112,8 @@ class Options:
                 f"{'ignore_eos' if self.ignore_eos else 'min_tokens'} cannot go with "
                 "structured_outputs, whose grammar says where the text ends"
             )
+        if self.cache_salt == "":
+            raise InvalidRequestError("cache_salt is empty; leave it out to share the cache")
         for what, size, limit in (
             ("the number of strings in stop", len(self.stop), MAX_STOP_STRINGS),
             ("the length of a stop string", _max_length(self.stop), MAX_STOP_LENGTH),
@@ -115,6 +121,7 @@ class Options:
             ("the number of entries in logit_bias", len(self.logit_bias), MAX_BIASES),
             ("the number of bad_words", len(self.bad_words), MAX_BAD_WORDS),
             ("the length of one of bad_words", _max_length(self.bad_words), MAX_STOP_LENGTH),
+            ("the length of cache_salt", len(self.cache_salt or ""), MAX_SALT_LENGTH),
         ):
             if size > limit:
                 raise InvalidRequestError(f"{what} is {size}; the limit is {limit}")

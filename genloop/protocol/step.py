@@ -70,6 +70,8 @@ class Batch(Struct, array_like=True):
     blocks: list[list[int]]
     copies: list[tuple[int, int, int]] = []
     """A source block, a target block and a token count. These are copied first, in order."""
+    adapters: list[int] = []
+    """Each span's LoRA adapter. Empty if none has one."""
 
 
 class Draft(Struct, array_like=True):

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.protocol import adapters
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.manifest import DeviceKind
 from genloop.protocol.step import StepPlan, StepReply
@@ -24,6 +25,7 @@ INPUTS: Signature = {
     "copies": Tensor("INT32", (-1, 3)),
     "describe": Tensor("BOOL"),
 }
+ADAPTER_INPUTS: Signature = {adapters.INPUT: Tensor("INT32", (-1,))}
 WORKER_INPUTS: Signature = {"plan": _BYTES}
 REPLY_OUTPUTS: Signature = {
     "reply": _BYTES,

@@ -48,6 +48,7 @@ class LocalEngineSite:
             step_model=client.name if client else None,
             loop_on_gpu=self._on_gpu,
             samples_in_step_model=self._worker_site.placement is Placement.STEP_MODEL,
+            adapters=self._engine.worker_info.capacity.adapters if self._engine else None,
             last_call=client.last_call if client else [],
             steps=stats.steps,
             reused_tokens=stats.reused_tokens,

@@ -29,6 +29,8 @@ class Step:
     span_indices: Indices
     """Each span's index in the plan's batch, since later steps may leave some out."""
     copies: Ints | None = None
+    adapters: Ints | None = None
+    """Each span's LoRA adapter, if any has one."""
 
     @classmethod
     def from_batch(cls, batch: Batch) -> Self:
@@ -43,14 +45,16 @@ class Step:
         table[:, :3].T[:] = batch.starts, batch.tokens, batch.logits
         table[:, 3:] = np.array(blocks, np.int32).reshape(count, width)
         copies = np.array(batch.copies, np.int32) if batch.copies else None
-        return cls(np.array(batch.slots, np.int32), table, np.arange(count), copies)
+        adapters = np.array(batch.adapters, np.int32) if batch.adapters else None
+        return cls(np.array(batch.slots, np.int32), table, np.arange(count), copies, adapters)
 
     def decode_after(self, steps: int, span_indices: Indices) -> "Step":
         """The step that decodes one token for these spans, `steps` steps after this one."""
         table = self.table[span_indices]
         table[:, 0] += table[:, 1] + (steps - 1)
         table[:, 1:3] = 1
-        return Step(self.slots[span_indices], table, span_indices)
+        adapters = None if self.adapters is None else self.adapters[span_indices]
+        return Step(self.slots[span_indices], table, span_indices, adapters=adapters)
 
     @property
     def spans(self) -> list[Span]:

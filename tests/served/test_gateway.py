@@ -137,7 +137,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"prompt": "a", "sede": 2}, "sede", "did you mean seed"),
         ({"prompt": "a", "max_new_tokens": 2}, "max_new_tokens", "use max_tokens"),
         ({"prompt": "a", "guided_json": {}}, "guided_json", "use response_format"),
-        ({"prompt": "a", "cache_salt": "b"}, "cache_salt", "not supported"),
+        ({"prompt": "a", "cache_salt": 5}, "cache_salt", "must be a string"),
         ({"prompt": "a", "stream_options": {"include_usag": 1}}, "stream_options", "did you mean"),
         ({"prompt": "a", **dict.fromkeys(map(str, range(200)))}, None, "keys; the limit is 128"),
         ({"prompt": ["a"] * 10**5}, "prompt", "100000 choices"),

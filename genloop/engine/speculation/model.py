@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from genloop.engine.block_cache import BlockCache
 from genloop.engine.schedule import Schedule, Sequence, Span
 from genloop.engine.speculation.base import AcceptanceRate
+from genloop.protocol.adapters import BASE
 from genloop.protocol.limits import MAX_DRAFT_TOKENS, Capacity
 
 _PRIOR = 0.75
@@ -78,9 +79,8 @@ class ModelDrafter:
         if draft_sequence:
             if self._prefix_cache:
                 # Unsettled drafts lie past the known tokens, so the slice leaves them out.
-                self._blocks.remember(
-                    draft_sequence.blocks, sequence.tokens[: draft_sequence.computed]
-                )
+                computed = sequence.tokens[: draft_sequence.computed]
+                self._blocks.remember(draft_sequence.blocks, computed, draft_sequence.scope)
             self._blocks.give_back(draft_sequence.blocks)
 
     def start_over(self) -> None:
@@ -102,7 +102,8 @@ class ModelDrafter:
                 return None
             draft_sequence.blocks += [self._blocks.take_one() for _ in range(missing)]
             return draft_sequence
-        prefix = self._blocks.find(sequence.tokens[: sequence.computed - 1])
+        scope = sequence.scope._replace(adapter=BASE)  # The draft model has no adapters.
+        prefix = self._blocks.find(sequence.tokens[: sequence.computed - 1], scope)
         if self._is_full or not self._blocks.has_room(prefix, needed):
             return None
         blocks, copies = self._blocks.take(prefix, needed)
@@ -113,6 +114,7 @@ class ModelDrafter:
             computed=prefix.tokens,
             slot=sequence.slot,
             blocks=blocks,
+            scope=scope,
         )
         self._draft_sequences[sequence] = draft_sequence
         return draft_sequence

@@ -8,6 +8,7 @@ import numpy as np
 from genloop.device.arrays import module_of
 from genloop.device.base import Array
 from genloop.device.kernel_call import Deferred
+from genloop.protocol import adapters
 from genloop.protocol.limits import Capacity
 from genloop.worker.runners.base import Infer
 from genloop.worker.step import Step
@@ -69,4 +70,6 @@ def _inputs(step: Step, table: TokenTable) -> dict[str, Array]:
     inputs = {"spans": step.table, "input_ids": table.gather(*step.input_places)}
     if step.copies is not None:
         inputs["copies"] = step.copies
+    if step.adapters is not None:
+        inputs[adapters.INPUT] = step.adapters
     return inputs

@@ -9,6 +9,7 @@ import psutil
 
 from genloop.device.arrays import to_host
 from genloop.device.base import Array, Ints
+from genloop.protocol import adapters
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import StepManifest
@@ -89,6 +90,7 @@ def _layout(spans: Spans, rows: Ints) -> dict[str, Ints]:
     return {
         "positions": positions,
         "logit_rows": spans.logit_rows,
+        adapters.INPUT: spans.token_adapters(len(positions)),
         "to_packed": to_packed,
         "to_padded": to_padded.reshape(row_count, max_tokens),
         "row_tokens": row_tokens,

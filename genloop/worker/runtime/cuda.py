@@ -17,6 +17,7 @@ from genloop.device.base import Array, Ints
 from genloop.device.capability import precision_for
 from genloop.device.cuda import CudaDevice
 from genloop.device.kernel_call import Deferred
+from genloop.protocol import adapters
 from genloop.protocol.limits import Capacity, Limits
 from genloop.protocol.manifest import StepManifest
 from genloop.worker.kernels.decoder import Decoder
@@ -180,11 +181,16 @@ class CudaRuntime:
     def _eager_layout(self, spans: Spans, context: int) -> Layout:
         if self._profile.span_per_token:
             return self._graph_layout(spans, int(spans.tokens.sum()), context)
-        return by_span(spans, self._spare_block)
+        return self._with_adapters(by_span(spans, self._spare_block), spans)
 
     def _graph_layout(self, spans: Spans, batch_size: int, context: int) -> Layout:
         width = -(-context // self.capacity.block_size)
-        return by_token(spans, self._spare_block, batch_size, width)
+        return self._with_adapters(by_token(spans, self._spare_block, batch_size, width), spans)
+
+    def _with_adapters(self, layout: Layout, spans: Spans) -> Layout:
+        if self._model.adapters:
+            layout[adapters.INPUT] = spans.token_adapters(len(layout["positions"]))
+        return layout
 
     def _prepare(self, binding: Any, layout: Layout, context: int, graph_id: int) -> _Run:
         """Bind buffers for steps of this layout's shapes, in which no span ends past `context`."""

@@ -1,12 +1,14 @@
 """An exported graph and its cache in this process, as a function from tensors to logits."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from genloop.device.arrays import to_host
 from genloop.device.base import Array, Device
 from genloop.device.kernel_call import Deferred
+from genloop.protocol import adapters
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import StepManifest
@@ -31,7 +33,7 @@ class ExportedModel:
             self._runtime = CudaRuntime(folder, model, limits, device)
         else:
             self._runtime = CpuRuntime(folder, model, limits)
-        self.capacity = self._runtime.capacity
+        self.capacity = replace(self._runtime.capacity, adapters=model.adapters)
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Run one step.
@@ -51,6 +53,8 @@ class ExportedModel:
         if not {"input_ids", "spans"} <= inputs.keys():
             raise InvalidRequestError("a step needs input_ids and spans")
         spans = Spans.decode(to_host(inputs["spans"]), len(inputs["input_ids"]), self.capacity)
+        if adapters.INPUT in inputs:
+            spans = spans.with_adapters(to_host(inputs[adapters.INPUT]), self.capacity)
         if "copies" in inputs:
             copies = to_host(inputs["copies"])
             check_copies(copies, self.capacity)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from genloop.device.base import Ints
+from genloop.protocol.adapters import BASE
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.limits import Capacity
 
@@ -18,6 +19,8 @@ class Spans(NamedTuple):
     tokens: Ints
     logits: Ints
     blocks: Ints
+    adapters: Ints | None = None
+    """Each span's LoRA adapter, from the tensor of that name if the step has it."""
 
     @classmethod
     def decode(cls, table: Ints, token_count: int, capacity: Capacity) -> Self:
@@ -43,6 +46,19 @@ class Spans(NamedTuple):
 
     def select(self, rows: slice) -> Self:
         return self._make(None if column is None else column[rows] for column in self)
+
+    def with_adapters(self, adapters: Ints, capacity: Capacity) -> Self:
+        most = len(capacity.adapters)
+        if adapters.shape != self.tokens.shape or not 0 <= adapters.min() <= adapters.max() <= most:
+            raise InvalidRequestError(f"adapters must have a number from 0 to {most} for each span")
+        return self._replace(adapters=adapters)
+
+    def token_adapters(self, size: int) -> Ints:
+        """Each packed token's adapter, padded to `size` with the base model's number."""
+        numbers = np.full(size, BASE, np.int32)
+        if self.adapters is not None:
+            numbers[: self.tokens.sum()] = self.adapters.repeat(self.tokens)
+        return numbers
 
     @property
     def offsets(self) -> Ints:
