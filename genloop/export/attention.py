@@ -10,9 +10,10 @@ import numpy as np
 import onnx_ir as ir
 
 from genloop.export.builder import CONTRIB, Builder, Shape
-from genloop.export.decoder import Decoder
+from genloop.export.decoder import AttentionSpec, Decoder
 from genloop.export.operators import Operators
-from genloop.protocol.manifest import layer_caches
+from genloop.export.rotary import Rotary
+from genloop.protocol.manifest import CacheTensor, layer_caches
 
 
 class Attention:
@@ -20,14 +21,9 @@ class Attention:
         self._graph = graph
         self._decoder = decoder
         self._operators = operators
-        self._rotary: list[ir.Value | None] = [None, None]
-        if (frequencies := decoder.rope_frequencies) is not None:
-            # The angles are float32 because the checkpoint's own code rounds them so.
-            angles = np.outer(np.arange(decoder.context, dtype=np.float32), frequencies)
-            self._rotary = [
-                graph.weight("rope.cos", angles.shape, lambda: np.cos(angles)),
-                graph.weight("rope.sin", angles.shape, lambda: np.sin(angles)),
-            ]
+        self._rotaries: list[Rotary] = []
+        self.caches: list[CacheTensor] = []
+        """Those that the graph updates in place, for the manifest."""
 
     def input_ids(self) -> ir.Value:
         return self._graph.input("input_ids", ["tokens"])
@@ -39,30 +35,54 @@ class Attention:
         """The tokens of `x` that need logits."""
         return self._graph.op("Gather", x, self._graph.input("logit_rows", ["logit_count"]))
 
-    def __call__(self, layer: int, qkv: ir.Value, qk_norms: Sequence[ir.Value]) -> ir.Value:
+    def __call__(
+        self,
+        spec: AttentionSpec,
+        qkv: ir.Value,
+        qk_norms: Sequence[ir.Value] = (),
+        sinks: ir.Value | None = None,
+    ) -> ir.Value:
+        """`qk_norms` are the gains of a norm of each query and key head. `sinks` has a logit for
+        each head, which takes part in its softmax and has no value."""
         raise NotImplementedError
+
+    def _tables(self, rotary: Rotary | None) -> list[ir.Value | None]:
+        """The cosines and the sines. Layers that turn alike share them."""
+        if rotary is None:
+            return [None, None]
+        if rotary not in self._rotaries:
+            self._rotaries.append(rotary)
+        name, context = f"rope.{self._rotaries.index(rotary)}", self._decoder.context
+        shape = (context, len(rotary.frequencies))
+        return [
+            self._graph.weight(f"{name}.cos", shape, lambda: rotary.table(np.cos, context)),
+            self._graph.weight(f"{name}.sin", shape, lambda: rotary.table(np.sin, context)),
+        ]
 
     def _attend(
         self,
         kind: str,
-        layer: int,
+        spec: AttentionSpec,
         qkv: ir.Value,
         cache_shape: Shape,
         inputs: Sequence[ir.Value | None],
         **attributes: Any,
     ) -> ir.Value:
-        graph, decoder = self._graph, self._decoder
-        names = layer_caches(layer)
+        graph = self._graph
+        names = layer_caches(spec.layer)
         caches = [graph.input(name, cache_shape, graph.float_type) for name, _ in names]
+        self.caches += [CacheTensor(name, spec.kv_heads, spec.head_size) for name, _ in names]
         attended, *updated = graph.ops(
             3,
             kind,
             *(qkv, None, None, *caches, *inputs),
             domain=CONTRIB,
-            num_heads=decoder.heads,
-            kv_num_heads=decoder.kv_heads,
-            do_rotary=int(decoder.rope_frequencies is not None),
-            local_window_size=decoder.windows[layer] or -1,
+            num_heads=spec.heads,
+            kv_num_heads=spec.kv_heads,
+            do_rotary=int(spec.rotary is not None),
+            local_window_size=spec.window or -1,
+            scale=spec.scale and float(spec.scale),
+            softcap=float(spec.softcap) if spec.softcap else None,
             **attributes,
         )
         for (_, name), cache in zip(names, updated, strict=True):
@@ -82,13 +102,27 @@ class PagedAttention(Attention):
         ]
         self._bounds = graph.input("length_bounds", [3])
 
-    def __call__(self, layer: int, qkv: ir.Value, qk_norms: Sequence[ir.Value]) -> ir.Value:
-        decoder = self._decoder
-        cache_shape: Shape = ["blocks", "block_size", decoder.kv_heads, decoder.head_size]
+    def __call__(
+        self,
+        spec: AttentionSpec,
+        qkv: ir.Value,
+        qk_norms: Sequence[ir.Value] = (),
+        sinks: ir.Value | None = None,
+    ) -> ir.Value:
+        cache_shape: Shape = ["blocks", "block_size", spec.kv_heads, spec.head_size]
         norms = qk_norms or (None, None)
-        inputs = [*self._layout, *self._rotary, None, None, *norms, None, None, self._bounds]
+        inputs = [
+            *self._layout,
+            *self._tables(spec.rotary),
+            None,
+            sinks,
+            *norms,
+            None,
+            None,
+            self._bounds,
+        ]
         return self._attend(
-            "PagedAttention", layer, qkv, cache_shape, inputs, qk_norm_epsilon=decoder.epsilon
+            "PagedAttention", spec, qkv, cache_shape, inputs, qk_norm_epsilon=self._decoder.epsilon
         )
 
 
@@ -102,23 +136,30 @@ class RowAttention(Attention):
         self._lengths = [graph.input("last_positions", ["rows"]), graph.input("length_bound", [1])]
         self._row_tokens = graph.input("row_tokens", ["rows"])
 
-    def __call__(self, layer: int, qkv: ir.Value, qk_norms: Sequence[ir.Value]) -> ir.Value:
-        graph, decoder = self._graph, self._decoder
+    def __call__(
+        self,
+        spec: AttentionSpec,
+        qkv: ir.Value,
+        qk_norms: Sequence[ir.Value] = (),
+        sinks: ir.Value | None = None,
+    ) -> ir.Value:
+        graph = self._graph
         padded = graph.op(
-            "Gather", self._normed(qkv, qk_norms) if qk_norms else qkv, self._to_padded
+            "Gather", self._normed(spec, qkv, qk_norms) if qk_norms else qkv, self._to_padded
         )
-        cache_shape: Shape = ["rows", decoder.kv_heads, "row_length", decoder.head_size]
-        inputs = [*self._lengths, *self._rotary, *[None] * 7, self._row_tokens]
-        attended = self._attend("GroupQueryAttention", layer, padded, cache_shape, inputs)
-        flat = graph.op("Reshape", attended, graph.integers(-1, decoder.qkv_sizes[0]))
+        cache_shape: Shape = ["rows", spec.kv_heads, "row_length", spec.head_size]
+        inputs = [*self._lengths, *self._tables(spec.rotary), None, None, sinks]
+        inputs += [None, None, None, None, self._row_tokens]
+        attended = self._attend("GroupQueryAttention", spec, padded, cache_shape, inputs)
+        flat = graph.op("Reshape", attended, graph.integers(-1, spec.qkv_sizes[0]))
         return graph.op("Gather", flat, self._to_packed)
 
-    def _normed(self, qkv: ir.Value, qk_norms: Sequence[ir.Value]) -> ir.Value:
+    def _normed(self, spec: AttentionSpec, qkv: ir.Value, qk_norms: Sequence[ir.Value]) -> ir.Value:
         """Normalize each query and key head, which only the CUDA operator does by itself."""
-        graph, decoder = self._graph, self._decoder
-        parts = list(graph.ops(3, "Split", qkv, graph.integers(*decoder.qkv_sizes), axis=1))
+        graph = self._graph
+        parts = list(graph.ops(3, "Split", qkv, graph.integers(*spec.qkv_sizes), axis=1))
         for index, gain in enumerate(qk_norms):
-            heads = graph.op("Reshape", parts[index], graph.integers(-1, decoder.head_size))
+            heads = graph.op("Reshape", parts[index], graph.integers(-1, spec.head_size))
             heads = self._operators.norm(heads, [gain])
-            parts[index] = graph.op("Reshape", heads, graph.integers(-1, decoder.qkv_sizes[index]))
+            parts[index] = graph.op("Reshape", heads, graph.integers(-1, spec.qkv_sizes[index]))
         return graph.op("Concat", *parts, axis=1)

@@ -21,7 +21,7 @@ def read_decoder(folder: Path) -> Decoder:
             # This may choose another class than model_type names, as it does for a Mistral
             # config that has layer_types.
             config = transformers.AutoConfig.from_pretrained(plain, trust_remote_code=False)
-            decoder = FAMILIES[config.model_type](config)
+            decoder = FAMILIES[config.model_type](config.get_text_config())
         except SetupError:
             raise
         except Exception as error:  # transformers' validators share no narrower base.

@@ -1,37 +1,42 @@
-"""One description of a decoder, which every supported family fills in."""
+"""What a checkpoint's config says about its decoder, in terms that every family shares."""
 
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
+from genloop.export.rotary import Rotary
+
+Activation = Literal["silu", "gelu", "gelu_tanh"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Names:
-    """Where a checkpoint keeps each module. Those from `attention_norm` on are inside a layer."""
+class AttentionSpec:
+    """How one layer attends."""
 
-    prefix: str
-    """Leads every name but the head's. A checkpoint may leave it out."""
-    embedding: str
-    final_norm: str
-    layer: str
-    positions: str | None = None
-    attention_norm: str
-    qkv: tuple[str, ...]
-    qk_norms: tuple[str, ...] = ()
-    attention_out: str
-    mlp_norm: str
-    mlp_in: tuple[str, ...]
-    """Two for a gated MLP: the gate, then the value."""
-    mlp_out: str
+    layer: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    window: int | None
+    rotary: Rotary | None
+    scale: float | None = None
+    """Multiplies the scores. The default is one over the square root of the head size."""
+    softcap: float | None = None
+
+    @property
+    def qkv_sizes(self) -> list[int]:
+        return [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
-    """A pre-norm transformer decoder."""
-
-    names: Names
+    config: Any = field(compare=False, repr=False)
+    """transformers' config of the text model, for the fields that only one family has."""
+    forward: Callable[..., Any] = field(compare=False, repr=False)
+    """The family's architecture. It takes a `Network` and returns the logits."""
+    prefix: str = "model."
+    """Leads every name but the head's. A checkpoint may leave it out."""
+    embedding: str = "model.embed_tokens"
     vocabulary: int
     context: int
     hidden: int
@@ -41,13 +46,15 @@ class Decoder:
     head_size: int
     windows: tuple[int | None, ...]
     """Each layer's sliding window, or None where it attends to everything."""
-    norm: Literal["rms", "layer"]
+    rotary: Rotary | None = None
+    attention_scale: float | None = None
+    attention_softcap: float | None = None
+    norm: Literal["rms", "layer"] = "rms"
+    gain_offset: float = 0
+    """Added to every norm's stored weight. Gemma stores its gains less one."""
     epsilon: float
-    activation: Literal["silu", "gelu", "gelu_tanh"]
-    rope_frequencies: NDArray[np.float32] | None = None
+    activation: Activation
     biased: frozenset[Literal["qkv", "attention_out", "mlp"]] = frozenset()
-    transposed: bool = False
-    """Whether the layers' matrices are stored [in, out] and not [out, in]."""
     tied: bool
     """Whether the embedding and the head may be stored as one matrix."""
     dtype: str | None = None
@@ -56,5 +63,18 @@ class Decoder:
     """The safetensors file or index that the config names in place of the usual ones."""
 
     @property
-    def qkv_sizes(self) -> list[int]:
-        return [heads * self.head_size for heads in (self.heads, self.kv_heads, self.kv_heads)]
+    def layers(self) -> int:
+        return len(self.windows)
+
+    def attention(self, layer: int) -> AttentionSpec:
+        """A family whose layers differ in more than their windows replaces fields of this."""
+        return AttentionSpec(
+            layer=layer,
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            window=self.windows[layer],
+            rotary=self.rotary,
+            scale=self.attention_scale,
+            softcap=self.attention_softcap,
+        )

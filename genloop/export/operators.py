@@ -28,6 +28,16 @@ class Operators:
     def activate(self, x: ir.Value) -> ir.Value:
         raise NotImplementedError
 
+    def gated(self, both: ir.Value, size: int) -> ir.Value:
+        """The activation of the first half of `both`, times its second half."""
+        graph = self._graph
+        gate, value = graph.ops(2, "Split", both, graph.integers(size, size), axis=1)
+        return graph.op("Mul", self.activate(gate), value)
+
+    def softcap(self, x: ir.Value, cap: float) -> ir.Value:
+        op, bound = self._graph.op, self._graph.scalar(cap)
+        return op("Mul", op("Tanh", op("Div", x, bound)), bound)
+
 
 class FusedOperators(Operators):
     @property
@@ -56,6 +66,13 @@ class FusedOperators(Operators):
             return self._graph.op("QuickGelu", x, domain=CONTRIB, alpha=1.0)
         kind = "Gelu" if self._decoder.activation == "gelu" else "FastGelu"
         return self._graph.op(kind, x, domain=CONTRIB)
+
+
+class CudaOperators(FusedOperators):
+    def gated(self, both: ir.Value, size: int) -> ir.Value:
+        if self._decoder.activation == "silu":
+            return self._graph.op("SwiGLU", both, domain=CONTRIB)
+        return super().gated(both, size)
 
 
 class StandardOperators(Operators):

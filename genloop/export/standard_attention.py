@@ -1,18 +1,28 @@
 """Attention in standard operators, with the past as an input and the present as an output."""
 
 from collections.abc import Sequence
+from typing import NoReturn
 
 import onnx_ir as ir
 
 from genloop.export.attention import Attention
 from genloop.export.builder import Builder, Shape
-from genloop.export.decoder import Decoder
+from genloop.export.decoder import AttentionSpec, Decoder
 from genloop.export.operators import Operators
+from genloop.export.rotary import Rotary
+from genloop.protocol.errors import SetupError
 
 # Triton pays for every tensor of a call, and TensorRT takes none of over 2**31 elements.
 _LAYERS_PER_TENSOR = 8
 # The lowest float16. Unlike -inf it leaves a fully masked row finite.
 _MASKED = -65504.0
+
+
+def refuse_standard_graph(feature: str) -> NoReturn:
+    raise SetupError(
+        f"This model has {feature}, which the standard graph lacks. It needs genloop's own "
+        "graph: --backend python, and ONNX Runtime 1.32."
+    )
 
 
 class StandardAttention(Attention):
@@ -28,12 +38,8 @@ class StandardAttention(Attention):
         self._batch_and_tokens = op("Shape", self._ids)
         self._pasts: list[ir.Value] = []
         self._presents: list[ir.Value] = []
+        self._turns: dict[Rotary, list[ir.Value]] = {}
 
-        # Each is [batch, 1, tokens, head size / 2].
-        self._turns = [
-            op("Unsqueeze", op("Gather", table, self._positions), integers(1))
-            for table in filter(None, self._rotary)
-        ]
         zero, one = (graph.scalar(n, ir.DataType.INT64) for n in (0, 1))
         width, tokens = (op("Gather", op("Shape", value), one) for value in (mask, self._ids))
         queries = op("Range", op("Sub", width, tokens), width, one)
@@ -58,48 +64,70 @@ class StandardAttention(Attention):
         last = self._graph.op("Slice", rows, *(self._graph.integers(n) for n in (-1, 2**31 - 1, 1)))
         return self._graph.op("Reshape", last, self._graph.integers(-1, self._decoder.hidden))
 
-    def __call__(self, layer: int, qkv: ir.Value, qk_norms: Sequence[ir.Value]) -> ir.Value:
+    def __call__(
+        self,
+        spec: AttentionSpec,
+        qkv: ir.Value,
+        qk_norms: Sequence[ir.Value] = (),
+        sinks: ir.Value | None = None,
+    ) -> ir.Value:
         graph, op, integers, decoder = (
             self._graph,
             self._graph.op,
             self._graph.integers,
             self._decoder,
         )
-        size, group = decoder.head_size, decoder.heads // decoder.kv_heads
-        parts = graph.ops(3, "Split", qkv, integers(*decoder.qkv_sizes), axis=1)
+        if sinks is not None:
+            refuse_standard_graph("attention sinks")
+        if (spec.kv_heads, spec.head_size) != (decoder.kv_heads, decoder.head_size):
+            refuse_standard_graph("caches that differ by layer")
+        size, group = spec.head_size, spec.heads // spec.kv_heads
+        parts = graph.ops(3, "Split", qkv, integers(*spec.qkv_sizes), axis=1)
         heads = [self._unpacked(part, -1, size) for part in parts]
         for index, gain in enumerate(qk_norms):
             heads[index] = self._operators.norm(heads[index], [gain])
         query, key, value = (op("Transpose", part, perm=[0, 2, 1, 3]) for part in heads)
-        key, value = self._extend_cache(layer, self._rotated(key), value)
+        key, value = self._extend_cache(spec.layer, self._rotated(key, spec), value)
 
         # The queries that share a key head are stacked, so keys and values are never repeated.
-        query = op("Mul", self._rotated(query), graph.scalar(size**-0.5))
-        query = op("Reshape", query, integers(0, decoder.kv_heads, -1, size))
+        query = op("Mul", self._rotated(query, spec), graph.scalar(spec.scale or size**-0.5))
+        query = op("Reshape", query, integers(0, spec.kv_heads, -1, size))
         scores = op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2]))
+        if spec.softcap:
+            scores = self._operators.softcap(scores, spec.softcap)
         batch, tokens = graph.ops(2, "Split", self._batch_and_tokens, integers(1, 1))
-        apart = op("Concat", batch, integers(decoder.kv_heads, group), tokens, integers(-1), axis=0)
-        visible = self._visible[decoder.windows[layer] or 0]
+        apart = op("Concat", batch, integers(spec.kv_heads, group), tokens, integers(-1), axis=0)
+        visible = self._visible[spec.window or 0]
         masked = op("Where", visible, op("Reshape", scores, apart), graph.scalar(_MASKED))
         weights = op("Reshape", op("Softmax", masked, axis=-1), op("Shape", scores))
-        attended = op("Reshape", op("MatMul", weights, value), integers(0, decoder.heads, -1, size))
+        attended = op("Reshape", op("MatMul", weights, value), integers(0, spec.heads, -1, size))
         attended = op("Transpose", attended, perm=[0, 2, 1, 3])
-        return op("Reshape", attended, integers(-1, decoder.qkv_sizes[0]))
+        return op("Reshape", attended, integers(-1, spec.qkv_sizes[0]))
 
     def _unpacked(self, x: ir.Value, *trailing: int) -> ir.Value:
         graph = self._graph
         shape = graph.op("Concat", self._batch_and_tokens, graph.integers(*trailing), axis=0)
         return graph.op("Reshape", x, shape)
 
-    def _rotated(self, x: ir.Value) -> ir.Value:
-        if not self._turns:
+    def _rotated(self, x: ir.Value, spec: AttentionSpec) -> ir.Value:
+        if spec.rotary is None:
             return x
-        op, half, (cos, sin) = self._graph.op, self._decoder.head_size // 2, self._turns
-        first, second = self._graph.ops(2, "Split", x, self._graph.integers(half, half), axis=3)
+        graph, op = self._graph, self._graph.op
+        if spec.rotary not in self._turns:
+            # Each is [batch, 1, tokens, pairs].
+            self._turns[spec.rotary] = [
+                op("Unsqueeze", op("Gather", table, self._positions), graph.integers(1))
+                for table in self._tables(spec.rotary)
+            ]
+        cos, sin = self._turns[spec.rotary]
+        pairs = len(spec.rotary.frequencies)
+        sizes = [size for size in (pairs, pairs, spec.head_size - 2 * pairs) if size]
+        first, second, *rest = graph.ops(len(sizes), "Split", x, graph.integers(*sizes), axis=3)
         return op(
             "Concat",
             op("Sub", op("Mul", first, cos), op("Mul", second, sin)),
             op("Add", op("Mul", second, cos), op("Mul", first, sin)),
+            *rest,
             axis=3,
         )
 

@@ -38,7 +38,7 @@ class Weights:
                 raise SetupError(f"{path} cannot be read ({error}). Fetch it again.") from error
             self._files |= dict.fromkeys(file.keys(), file)
         self._claimed: set[str] = set()
-        self._duplicates: set[str] = set()
+        self._ignored: set[str] = set()
         if (folder / "adapter_config.json").exists():
             _log.warning("%s has a PEFT adapter, which is not applied. Merge it first.", folder)
 
@@ -63,8 +63,14 @@ class Weights:
             return False
         if not np.array_equal(self.read(name), self.read(original)):
             return False
-        self._duplicates.add(name)
+        self._ignored.add(name)
         return True
+
+    def ignore(self, start: re.Pattern[str]) -> bool:
+        """Whether any tensor's name starts so. Those tensors are not reported as unused."""
+        names = set(filter(start.match, self._files))
+        self._ignored |= names
+        return bool(names)
 
     def dtype(self, name: str) -> str:
         return str(self._header(name).get_dtype())
@@ -82,7 +88,7 @@ class Weights:
 
     def warn_of_unclaimed(self) -> None:
         """transformers also loads such a checkpoint, with a warning."""
-        left = self._files.keys() - self._claimed - self._duplicates
+        left = self._files.keys() - self._claimed - self._ignored
         unused = [name for name in left if not _BUFFERS.search(name)]
         if unused:
             _log.warning(

@@ -38,7 +38,7 @@ def write_genai_file(checkpoint: Path, folder: Path) -> Path:
 class _Writer:
     def __init__(self, checkpoint: Path) -> None:
         self.decoder = decoder = read_decoder(checkpoint)
-        if decoder.norm != "rms" or decoder.biased or decoder.names.qk_norms:
+        if decoder.config.model_type not in ("llama", "mistral") or decoder.biased:
             raise ValueError(f"{checkpoint} is not a Llama without biases.")
         self._weights = Weights(checkpoint, decoder.weights_file)
         opsets = {"": 22, _CONTRIB: 1}
@@ -73,16 +73,16 @@ class _Writer:
         return [self._op("Cast", length, to=int(ir.DataType.INT32)) for length in (last, total)]
 
     def _rotary(self) -> list[ir.Value]:
-        assert self.decoder.rope_frequencies is not None
+        assert self.decoder.rotary is not None
         positions = np.arange(self.decoder.context, dtype=np.float32)
-        angles = np.outer(positions, self.decoder.rope_frequencies)
+        angles = np.outer(positions, np.float32(self.decoder.rotary.frequencies))
         cos = self._weight("cos_cache", angles.shape, lambda: np.cos(angles))
         return [cos, self._weight("sin_cache", angles.shape, lambda: np.sin(angles))]
 
     def _attention(self, index: int, x: ir.Value, shared: list[ir.Value]) -> ir.Value:
         decoder, layer = self.decoder, f"model.layers.{index}"
         modules = [f"{layer}.self_attn.{part}_proj" for part in "qkv"]
-        sizes = decoder.qkv_sizes
+        sizes = decoder.attention(index).qkv_sizes
         qkv = self._matmul(x, f"{layer}.attn.qkv_proj", modules, decoder.hidden, sum(sizes))
         past, total = (
             ["batch_size", decoder.kv_heads, f"{length}_sequence_length", "kv_cache_dim"]

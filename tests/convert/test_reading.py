@@ -49,12 +49,11 @@ def test_the_checkpoint_comes_back(exported, tmp_path, name):
     found, expected = map(checkpoint.read_decoder, (tmp_path, case.checkpoint))
     expected = replace(expected, windows=WINDOWS.get(name, expected.windows))
     assert found.epsilon == pytest.approx(expected.epsilon)
-    np.testing.assert_array_equal(found.rope_frequencies, expected.rope_frequencies)
-    apart = {"epsilon": 0, "rope_frequencies": None, "tied": True, "dtype": None}
+    apart = {"epsilon": 0, "tied": True, "dtype": None}
     assert replace(found, **apart) == replace(expected, **apart)
     weights = Weights(tmp_path)
     for key, values in load_file(case.checkpoint / "model.safetensors").items():
-        stored = weights.stored_name(key, found.names.prefix)
+        stored = weights.stored_name(key, found.prefix)
         np.testing.assert_array_equal(weights.read(stored), values, key)
 
 
@@ -170,7 +169,7 @@ LLAMA3 |= {"original_max_position_embeddings": 8192, "rope_theta": 500000.0}
 def test_the_rope_of_released_models_is_found_from_its_tables(exported, tmp_path, rope, dtype):
     fields = {"rope_parameters": rope, "max_position_embeddings": 16384, "head_dim": 64}
     folder = altered(exported("genai-llama").checkpoint, tmp_path / "rope", **fields)
-    frequencies = checkpoint.read_decoder(folder).rope_frequencies
+    frequencies = np.float32(checkpoint.read_decoder(folder).rotary.frequencies)
     angles = np.outer(np.arange(16384, dtype=np.float32), frequencies)
     cos, sin = np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)
     assert rope_parameters([cos, sin]) == rope_parameters([frequencies]) == rope

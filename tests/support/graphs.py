@@ -63,20 +63,27 @@ class GroupQuery(Cacheless):
             op("Cast", width, to=int32),
         )
 
-    def __call__(self, layer, qkv, qk_norms):
+    def __call__(self, spec, qkv, qk_norms=(), sinks=None):
         graph, decoder = self._graph, self._decoder
-        pasts, declare = _cache_tensors(graph, decoder, layer, "kv_cache_dim")
+        pasts, declare = _cache_tensors(graph, decoder, spec.layer, "kv_cache_dim")
         attended, *presents = graph.ops(
             3,
             "GroupQueryAttention",
-            *(self._unpacked(qkv, -1), None, None, *pasts, *self._lengths, *self._rotary),
+            *(
+                self._unpacked(qkv, -1),
+                None,
+                None,
+                *pasts,
+                *self._lengths,
+                *self._tables(spec.rotary),
+            ),
             domain=CONTRIB,
             num_heads=decoder.heads,
             kv_num_heads=decoder.kv_heads,
             do_rotary=1,
         )
         declare(presents)
-        return graph.op("Reshape", attended, graph.integers(-1, decoder.qkv_sizes[0]))
+        return graph.op("Reshape", attended, graph.integers(-1, spec.qkv_sizes[0]))
 
 
 # The attention, the ids' type, and the inputs that the graph works out for itself.

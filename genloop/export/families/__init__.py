@@ -1,0 +1,20 @@
+"""The model families that can be exported, by their `model_type`.
+
+A family has a function that reads transformers' config into a `Decoder`, and a `forward` that
+puts the layers together.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from genloop.export.decoder import Decoder
+from genloop.export.families import gpt2, llama, mistral, qwen
+
+FAMILIES: dict[str, Callable[[Any], Decoder]] = {
+    "gpt2": gpt2.describe,
+    "llama": llama.describe,
+    "ministral": mistral.describe_ministral,
+    "mistral": mistral.describe,
+    "qwen2": qwen.describe_qwen2,
+    "qwen3": qwen.describe_qwen3,
+}

@@ -1,0 +1,79 @@
+"""Reads the config fields that most families name alike."""
+
+from collections.abc import Callable
+from typing import Any
+
+from genloop.export.decoder import Activation, Decoder
+from genloop.export.refusals import refuse, require
+from genloop.export.rotary import read_rotary
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def llama_like(
+    config: Any, forward: Callable[..., Any], *, partial_rotary: bool = False, **own: Any
+) -> Decoder:
+    """A decoder from the fields that Llama has. `own` gives those that the family has otherwise."""
+    require(config, is_causal=True)
+    # transformers does this again as it builds the model, and only then does a top-level
+    # original_max_position_embeddings replace the one among the rope parameters.
+    config.standardize_rope_params()
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    context = config.max_position_embeddings
+    usual: dict[str, Callable[[], Any]] = {
+        "vocabulary": lambda: config.vocab_size,
+        "context": lambda: context,
+        "hidden": lambda: config.hidden_size,
+        "mlp": lambda: config.intermediate_size,
+        "heads": lambda: config.num_attention_heads,
+        "kv_heads": lambda: config.num_key_value_heads,
+        "head_size": lambda: head_size(size),
+        "windows": lambda: (None,) * config.num_hidden_layers,
+        "epsilon": lambda: config.rms_norm_eps,
+        "activation": lambda: activation(config, "hidden_act"),
+        "rotary": lambda: read_rotary(
+            config.rope_parameters, size, context, partial=partial_rotary
+        ),
+        "tied": lambda: config.tie_word_embeddings,
+    }
+    fields = {name: read() for name, read in usual.items() if name not in own}
+    return Decoder(config=config, forward=forward, **fields, **own)
+
+
+def biases(config: Any) -> frozenset[str]:
+    """The parts that `attention_bias` and `mlp_bias` give a bias."""
+    attention = {"qkv", "attention_out"} if config.attention_bias else set()
+    return frozenset(attention | {"mlp"} if getattr(config, "mlp_bias", False) else attention)
+
+
+def window(config: Any) -> int | None:
+    size: int | None = config.sliding_window
+    if size is not None and size < 1:
+        refuse("sliding_window", size, "a positive number, or null for none")
+    return size
+
+
+def windows_by_layer_type(config: Any) -> tuple[int | None, ...]:
+    windows = {"full_attention": None, "sliding_attention": window(config)}
+    if not windows.keys() >= set(config.layer_types):
+        refuse("layer_types", config.layer_types, " and ".join(windows))
+    return tuple(windows[kind] for kind in config.layer_types)
+
+
+def activation(config: Any, field: str) -> Activation:
+    name = getattr(config, field)
+    if name not in _ACTIVATIONS:
+        refuse(field, name, ", ".join(_ACTIVATIONS))
+    return _ACTIVATIONS[name]
+
+
+def head_size(size: int, multiple_of: int = 16, largest: int = 256) -> int:
+    if size % multiple_of or size > largest:
+        refuse("head size", size, f"multiples of {multiple_of} up to {largest}")
+    return size

@@ -1,0 +1,62 @@
+"""Every matrix product with a checkpoint's weights is made here."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+from numpy.typing import NDArray
+
+from genloop.export.network import Network
+from genloop.export.quantize import quantized_product
+
+
+def linear(
+    net: Network,
+    x: ir.Value,
+    width: int,
+    modules: Mapping[str, int],
+    *,
+    bias: bool = False,
+    transposed: bool = False,
+) -> ir.Value:
+    """One product for `modules`, which maps names to output sizes. The outputs lie side by side.
+
+    `width` is that of `x`. A `transposed` matrix is stored [in, out] and not [out, in].
+    """
+    graph, sizes = net.graph, list(modules.values())
+    shapes = [(width, size) if transposed else (size, width) for size in sizes]
+    name, shape, read = _joined(net, list(modules), "weight", shapes, axis=int(transposed))
+    biases = []
+    if bias:
+        biases = [graph.weight(*_joined(net, list(modules), "bias", [(n,) for n in sizes], axis=0))]
+    if not net.target.quantization:
+        matrix = graph.weight(name, shape, read)
+        return graph.op("Gemm", x, matrix, *biases, transB=int(not transposed))
+    by_rows = (lambda: read().T) if transposed else read
+    kind = net.target.quantization
+    product = quantized_product(graph, x, name, (sum(sizes), width), by_rows, kind)
+    return graph.op("Add", product, *biases) if bias else product
+
+
+def head_product(net: Network, x: ir.Value) -> ir.Value:
+    """The product with the head's matrix, which may be the embedding's."""
+    name, shape = net.head_name, (net.decoder.vocabulary, net.decoder.hidden)
+    if not net.target.quantization:
+        return net.graph.op("Gemm", x, net.tensor(name, *shape), transB=1)
+    net.weights.claim(name, shape)
+    # Always in 8 bits: its errors go straight into the logits.
+    return quantized_product(net.graph, x, name, shape, lambda: net.weights.read(name), "int8")
+
+
+def _joined(
+    net: Network, modules: Sequence[str], suffix: str, shapes: Sequence[tuple[int, ...]], axis: int
+) -> tuple[str, list[int], Callable[[], NDArray[Any]]]:
+    """The name, shape and reader of these modules' tensors, side by side."""
+    names = [net.stored(f"{module}.{suffix}") for module in modules]
+    for name, shape in zip(names, shapes, strict=True):
+        net.weights.claim(name, shape)
+    joined = list(shapes[0])
+    joined[axis] = sum(shape[axis] for shape in shapes)
+    read = net.weights.read
+    return "+".join(names), joined, lambda: np.concatenate([*map(read, names)], axis)
