@@ -8,7 +8,7 @@ import math
 
 from genloop.engine.schedule import Schedule
 
-_GOAL_IN_DECODE_STEPS = 10
+_GOAL_IN_DECODE_STEPS = 12
 """The goal where none is set. It is relative, so that it suits any model on any card."""
 _FEWEST_TOKENS = 256
 """Fewer prompt tokens than this would hardly shorten a step."""

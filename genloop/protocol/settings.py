@@ -105,7 +105,7 @@ class Settings:
         float | None,
         Setting(
             TIMEOUT,
-            "On a GPU, how long a step with prompts may pause other streams. Default: 10 steps.",
+            "On a GPU, how long a step with prompts may pause other streams. Default: 12 steps.",
         ),
     ] = None
 

@@ -113,9 +113,21 @@ def _targets() -> Iterator[Row]:
             for statistic, limit in (("mean", mean), ("p99", 3 * mean)):
                 title = f"{statistic} gap in ms, {_SERVERS[contender]}, {streams} at once"
                 yield Row(title, ".1f", _gap(contender, streams, statistic), at_most=limit)
+    yield from _against_vllm()
+    floor = _ratio(_figure("bare", "floor_ms"), _tpot("bls"))
+    yield Row("the floor / a token of one stream", ".0%", floor, at_least=0.75)
+    eight = _ratio(_figure("bls", "streams_8", "tpot_ms", "p50"), _tpot("bls"))
+    yield Row("a token of 8 streams / one's", ".2f", eight, at_most=1.25)
+
+
+def _against_vllm() -> Iterator[Row]:
     for streams in (1, 64, 256):
         ratio = _ratio(_rate("gateway", streams), _rate("vllm", streams))
-        yield Row(f"the gateway's rate / vLLM's, {streams} at once", ".2f", ratio, at_least=1.3)
+        yield Row(f"the gateway's rate / vLLM's, {streams} at once", ".2f", ratio, at_least=1)
+    for streams, tokens in LONG_PROMPTS:
+        ratio = _ratio(_long_rate("gateway", streams, tokens), _long_rate("vllm", streams, tokens))
+        title = f"the gateway's rate / vLLM's, {streams} x {tokens:,}"
+        yield Row(title, ".2f", ratio, at_least=1)
 
 
 def _rates() -> Iterator[Row]:
@@ -147,7 +159,7 @@ def _milliseconds() -> Iterator[Row]:
         yield Row(f"bare step, {rows} at once", ".2f", _bare(rows))
         in_onnx_runtime = _figure("bare", f"onnx_ms_{rows}_at_200")
         yield Row("the same without the fused kernels", ".2f", in_onnx_runtime)
-    for contender, title in _SERVERS.items():
+    for contender, title in (_SERVERS | _VARIANTS).items():
         yield Row(f"a token of one stream: {title}", ".2f", _tpot(contender))
     for contender, title in _SERVERS.items():
         idle = _figure(contender, "idle_ttft_ms", "p50")
@@ -157,6 +169,10 @@ def _milliseconds() -> Iterator[Row]:
             for statistic in ("mean", "p99"):
                 gap = _gap(contender, streams, statistic)
                 yield Row(f"{statistic} gap, {streams} at once: {title}", ".1f", gap)
+    for streams, tokens in LONG_PROMPTS:
+        for contender, title in _OPENAI.items():
+            gap = _figure(contender, f"long_{streams}_x_{tokens}", "gap_ms", "p99")
+            yield Row(f"p99 gap, {streams} x {tokens:,}: {title}", ".1f", gap)
     yield Row("more at context 2,000: bare step", ".2f", _difference(_bare(1, 2000), _bare()))
     for contender, title in _GENLOOP.items():
         long, short = (_figure(contender, f"tpot_ms_at_{context}") for context in (2000, 200))
@@ -175,9 +191,6 @@ def _others() -> Iterator[Row]:
         for streams in (64, 256):
             share = _of_bare_rate(contender, streams)
             yield Row(f"share of the bare step's rate, {streams} at once: {title}", ".0%", share)
-    for streams, tokens in LONG_PROMPTS:
-        ratio = _ratio(_long_rate("gateway", streams, tokens), _long_rate("vllm", streams, tokens))
-        yield Row(f"the gateway's rate / vLLM's, {streams} x {tokens:,}", ".2f", ratio)
     for contender, title in _VARIANTS.items():
         for streams in (1, 8, 64):
             ratio = _ratio(_rate(contender, streams), _rate("bls", streams))

@@ -24,13 +24,6 @@ STEPS = [
 TOLERANCE = {np.float16: 0.006, ml_dtypes.bfloat16: 0.05}
 
 
-@pytest.fixture(scope="module")
-def gpu():
-    from genloop.device.cuda import CudaDevice
-
-    return CudaDevice()
-
-
 def shuffled_spans(step, chance):
     starts, tokens, logits = np.array(step, np.int32).T
     counts = -(-(starts + tokens) // CAPACITY.block_size)
@@ -81,5 +74,5 @@ def check_against_reference(gpu, shape, half, steps=STEPS):
 
 @pytest.mark.parametrize("half", TOLERANCE)
 @pytest.mark.parametrize("name", SHAPES)
-def test_logits_and_cache_equal_the_reference(gpu, name, half):
-    check_against_reference(gpu, SHAPES[name], half)
+def test_logits_and_cache_equal_the_reference(cuda, name, half):
+    check_against_reference(cuda, SHAPES[name], half)

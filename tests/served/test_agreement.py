@@ -55,16 +55,18 @@ def test_the_repetition_penalty_and_min_tokens_match_transformers(tiny):
 )
 def test_smollm2_in_half_precision_over_a_long_text(smollm2, precision, agreement, regret):
     oracle = Oracle(smollm2)
-    prompts = [oracle.tokenizer.encode(TEXT * repeats + "One day") for repeats in (0, 1, 10, 30)]
+    prompts = [oracle.tokenizer.encode(TEXT * repeats + "One day") for repeats in (0, 1, 10, 60)]
+    options = {"temperature": 0, "max_tokens": 256, "ignore_eos": True}
     with (
-        serve(smollm2, "cuda", precision, max_context=2048) as server,
+        serve(smollm2, "cuda", precision, max_context=4096, prefix_cache=False) as server,
         Client(server.url) as client,
     ):
-        streams = [
-            client.stream(p, temperature=0, max_tokens=256, ignore_eos=True) for p in prompts
-        ]
+        streams = [client.stream(prompt, **options) for prompt in prompts]
         outputs = [[i for chunk in stream for i in chunk.token_ids] for stream in streams]
-    regrets = np.concatenate([*map(oracle.regrets, prompts, outputs)])
+        alone = [prompts[0], prompts[-1]]
+        outputs += [client.generate(prompt, **options).token_ids for prompt in alone]
+        assert "The fused kernels run steps" in server.log.read_text()
+    regrets = np.concatenate([*map(oracle.regrets, prompts + alone, outputs)])
     print(
         f"{precision}: {(regrets == 0).sum()} of {regrets.size} equal; regret {regrets.max():.3f}"
     )

@@ -1,10 +1,14 @@
 """Full-sequence and past-in, present-out models, under the same check as genloop's own."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from genloop import Client, SetupError
+from genloop.cli import app
 from genloop.launcher.launch import launch
 from genloop.launcher.served import Served
 from genloop.protocol.limits import Limits
@@ -35,13 +39,20 @@ instance_group [ { kind: KIND_GPU } ]
 """
 
 
+def run_readme_command(name, replacements):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    words = re.search(rf"^scripts/genloop ({name} .*?) +#", readme, re.M)[1].split()
+    result = CliRunner().invoke(app, [str(replacements.get(word, word)) for word in words])
+    assert result.exit_code == 0, result.output
+
+
 def deploy(checkpoint, folder, device, config=DEPLOYED):
     """A repository that someone else wrote, with a generation model attached."""
     write_graph(checkpoint, "full, ids alone", folder / "gpt2/1/model.bin", logits="output")
     config = config if device == "cuda" else config.replace("KIND_GPU", "KIND_CPU")
     (folder / "gpt2/config.pbtxt").write_text(config)
     before = {path: path.stat().st_mtime_ns for path in (folder / "gpt2").rglob("*")}
-    attach(folder, "gpt2", str(checkpoint), Settings(), {})
+    run_readme_command("attach", {"models": folder, "openai-community/gpt2": checkpoint})
     assert {path: path.stat().st_mtime_ns for path in (folder / "gpt2").rglob("*")} == before
     assert sorted(path.name for path in folder.iterdir()) == ["genloop", "gpt2"]
     return folder

@@ -58,7 +58,11 @@ def test_the_checked_in_repository_is_the_default_export_without_weights(smollm2
         ("llama", {"auto_map": {"AutoConfig": "x.Y"}}, "remote code"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
-        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
+        (
+            "llama",
+            {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}},
+            "rope_type is 'dynamic'",
+        ),
         ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "rope_type is 'dynamic'"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
         ("llama", {"head_dim": 24}, "head size is 24"),

@@ -18,9 +18,9 @@ def timed(goal_seconds=None):
     ("goal_seconds", "prompts", "decoding", "tokens"),
     [
         (None, 1, 0, 8192),
-        (None, 1, 32, 1280),
-        (None, 32, 32, 1280),
-        (None, 96, 32, 3840),
+        (None, 1, 32, 1536),
+        (None, 32, 32, 1536),
+        (None, 96, 32, 4608),
         (None, 200, 2, 8192),
         (1 / 32, 1, 32, 512),
         (1e-6, 1, 32, 256),
@@ -34,7 +34,7 @@ def test_short_prompts_and_drafts_teach_nothing():
     budget = timed()
     budget.note_result(Schedule(prompt_tokens=9), 1)
     budget.note_result(Schedule(has_drafts=True), 1)
-    assert budget.tokens(1, 32) == 1280
+    assert budget.tokens(1, 32) == 1536
 
 
 def test_the_load_counts_only_prompts_that_have_a_place():
