@@ -5,7 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
-from genloop import AsyncClient, Client
+from genloop import AsyncClient, Client, SetupError
 from genloop.client.inspection import describe
 from genloop.launcher.launch import launch
 from genloop.launcher.served import Served
@@ -69,8 +69,17 @@ def test_the_prefix_cache_can_be_switched_off(tiny):
         assert reused(server) == 0
 
 
-@pytest.mark.parametrize(("quantization", "agreement"), [("int8", 0.9), ("int4", 0.6)])
+@pytest.mark.parametrize(
+    ("quantization", "agreement"), [("int8", 0.9), ("fp8", 0.85), ("int4", 0.6)]
+)
 def test_quantized_smollm2_mostly_agrees(smollm2, device, quantization, agreement):
+    if (quantization, device) == ("fp8", "cpu"):
+        with (
+            pytest.raises(SetupError, match="fp8 needs --device cuda"),
+            serve(smollm2, device, quantization=quantization),
+        ):
+            pass
+        return
     oracle = Oracle(smollm2)
     starts = ("Once upon a time", "def fibonacci(n):", "The three laws of motion", TEXT)
     prompts = [oracle.tokenizer.encode(text) for text in starts]
