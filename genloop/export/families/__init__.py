@@ -8,13 +8,16 @@ from collections.abc import Callable
 from typing import Any
 
 from genloop.export.decoder import Decoder
-from genloop.export.families import gpt2, llama, mistral, qwen
+from genloop.export.families import gpt2, gpt_oss, llama, mistral, mixtral, qwen, qwen3_moe
 
 FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "gpt2": gpt2.describe,
+    "gpt_oss": gpt_oss.describe,
     "llama": llama.describe,
     "ministral": mistral.describe_ministral,
     "mistral": mistral.describe,
+    "mixtral": mixtral.describe,
     "qwen2": qwen.describe_qwen2,
     "qwen3": qwen.describe_qwen3,
+    "qwen3_moe": qwen3_moe.describe,
 }

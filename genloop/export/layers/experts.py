@@ -1,0 +1,83 @@
+"""A mixture of experts: a router chooses a few gated MLPs for each token, and only those run."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import onnx_ir as ir
+
+from genloop.export.builder import CONTRIB
+from genloop.export.layers.expert_weights import Matrices, find_matrices
+from genloop.export.layers.mlp import gated_mlp
+from genloop.export.network import Network
+from genloop.export.refusals import refuse
+from genloop.export.standard_attention import refuse_standard_graph
+from genloop.protocol.errors import SetupError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    count: int
+    chosen: int
+    """How many experts a token goes through."""
+    size: int
+    """An expert's inner size."""
+    renormalize: bool = True
+    """Whether the chosen experts' probabilities are scaled to add up to one."""
+    shared_size: int | None = None
+    """The inner size of a further expert that every token goes through."""
+
+
+def mixture_of_experts(net: Network, x: ir.Value, module: str, spec: ExpertsSpec) -> ir.Value:
+    """The block of Mixtral and Qwen, whose parts are `gate`, `experts` and `shared_expert`."""
+    if net.decoder.activation != "silu":
+        refuse("hidden_act", net.decoder.activation, "silu in experts")
+    logits = router(net, x, f"{module}.gate", spec.count)
+    matrices = find_matrices(net, f"{module}.experts", spec.count, spec.size)
+    routed = chosen_experts(net, x, logits, spec, matrices)
+    if not spec.shared_size:
+        return routed
+    shared = gated_mlp(net, x, f"{module}.shared_expert", spec.shared_size)
+    share = net.graph.op("Sigmoid", router(net, x, f"{module}.shared_expert_gate", 1))
+    return net.graph.op("Add", routed, net.graph.op("Mul", shared, share))
+
+
+def router(net: Network, x: ir.Value, module: str, count: int, *, bias: bool = False) -> ir.Value:
+    """A logit for each expert. It is never quantized: a small error would change the choice."""
+    matrix = net.tensor(f"{module}.weight", count, net.decoder.hidden)
+    biases = [net.tensor(f"{module}.bias", count)] if bias else []
+    return net.graph.op("Gemm", x, matrix, *biases, transB=1)
+
+
+def chosen_experts(
+    net: Network,
+    x: ir.Value,
+    logits: ir.Value,
+    spec: ExpertsSpec,
+    matrices: tuple[Matrices, Matrices],
+    biases: tuple[ir.Value | None, ir.Value | None] = (None, None),
+    **activation: float,
+) -> ir.Value:
+    """`activation` has the operator's attributes for a SwiGLU other than the usual one."""
+    if net.target.standard:
+        refuse_standard_graph("experts")
+    if not 1 <= spec.chosen <= spec.count:
+        refuse("num_experts_per_tok", spec.chosen, f"1 to {spec.count}, the number of experts")
+    if net.target.quantization:
+        raise SetupError("--quantize does not cover experts.")
+    inputs = []
+    for matrix, bias in zip(matrices, biases, strict=True):
+
+        def read(matrix: Matrices = matrix) -> np.ndarray:
+            return np.stack([matrix.read(expert) for expert in range(spec.count)])
+
+        inputs += [net.graph.weight(matrix.name, matrix.shape, read), bias]
+    return net.graph.op(
+        "MoE",
+        *(x, logits, *inputs),
+        domain=CONTRIB,
+        k=spec.chosen,
+        normalize_routing_weights=int(spec.renormalize),
+        activation_type="swiglu",
+        swiglu_fusion=1,
+        **{"activation_alpha": 1.0, "activation_beta": 0.0} | activation,
+    )
