@@ -113,6 +113,8 @@ class Capacity:
     vocabulary: int
     parameters: int = 0
     """The model's size, from which a draft's cost is estimated. It is 0 where it is unknown."""
+    is_recurrent: bool = False
+    """Whether the model keeps a state for each slot, which cannot be rolled back or shared."""
     adapters: tuple[str, ...] = ()
     """The names of its LoRA adapters."""
 

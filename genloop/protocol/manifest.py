@@ -1,5 +1,6 @@
 """`genloop.json`, in which an export describes each of its two models and states its format."""
 
+import math
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -21,6 +22,8 @@ Quantization = Literal["int8", "int4", "fp8"]
 Backend = Literal["python", "onnxruntime", "tensorrt"]
 RecordedTensors = dict[str, tuple[str, tuple[int, ...]]]
 """Each tensor's Triton type and dimensions, batch included, with -1 where a size varies."""
+
+_WIDTHS = {"fp32": 4, "fp16": 2, "bf16": 2}
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -92,6 +95,19 @@ class CacheTensor(msgspec.Struct, frozen=True):
         return f"{self.name}.out"
 
 
+class StateTensor(msgspec.Struct, frozen=True):
+    """Recurrent state: a graph input with a row for each span, which is updated in place."""
+
+    name: str
+    shape: tuple[int, ...]
+    """That of one row."""
+    precision: Precision
+
+    @property
+    def output(self) -> str:
+        return f"{self.name}.out"
+
+
 class StepManifest(Manifest, frozen=True, kw_only=True):
     """The manifest of an exported graph."""
 
@@ -106,6 +122,7 @@ class StepManifest(Manifest, frozen=True, kw_only=True):
     cache_tensors: tuple[CacheTensor, ...] | None = None
     """Layers may differ, share a cache or have none. If this is None, as in format 1, every layer
     has keys and values of `kv_heads` and `head_size`."""
+    state_tensors: tuple[StateTensor, ...] = ()
     vocabulary: int
     context: int
     end_ids: tuple[int, ...] = ()
@@ -115,8 +132,12 @@ class StepManifest(Manifest, frozen=True, kw_only=True):
 
     @property
     def cache_bytes_per_token(self) -> int:
-        width = 4 if self.precision == "fp32" else 2
+        width = _WIDTHS[self.precision]
         return sum(cache.kv_heads * cache.head_size for cache in self.caches) * width
+
+    @property
+    def state_bytes_per_stream(self) -> int:
+        return sum(math.prod(each.shape) * _WIDTHS[each.precision] for each in self.state_tensors)
 
     @property
     def caches(self) -> tuple[CacheTensor, ...]:

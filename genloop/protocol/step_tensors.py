@@ -26,6 +26,7 @@ INPUTS: Signature = {
     "describe": Tensor("BOOL"),
 }
 ADAPTER_INPUTS: Signature = {adapters.INPUT: Tensor("INT32", (-1,))}
+RECURRENT_INPUTS: Signature = {"slots": Tensor("INT32", (-1,))}
 WORKER_INPUTS: Signature = {"plan": _BYTES}
 REPLY_OUTPUTS: Signature = {
     "reply": _BYTES,

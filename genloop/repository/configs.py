@@ -90,6 +90,8 @@ def step_config(
     if model.device == "cuda":
         parameters[DEVICE_INPUTS] = "no"
     inputs, outputs = step_tensors.INPUTS, step_tensors.outputs(model.device, model.vocabulary)
+    if model.state_tensors:
+        inputs = inputs | step_tensors.RECURRENT_INPUTS
     if has_worker:
         inputs, outputs = inputs | step_tensors.WORKER_INPUTS, outputs | step_tensors.WORKER_OUTPUTS
     return as_text(_placed(_python_config(name, inputs, outputs, parameters), model.device, gpu))

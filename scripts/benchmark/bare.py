@@ -9,6 +9,7 @@ import numpy as np
 from contender import Figures, Work, median_seconds
 from weights import weights_read
 
+from genloop.device.host import HostDevice
 from genloop.protocol.manifest import StepManifest, read_manifest
 from genloop.protocol.sampling import SamplingParams
 from genloop.repository.cache import cached_export
@@ -27,14 +28,15 @@ def step(work: Work) -> Iterator[Figures]:
 
 def spans(rows: int, start: int, tokens: int, width: int = 1) -> Spans:
     starts, counts, logits = np.repeat([[start], [tokens], [1]], rows, axis=1).astype(np.int32)
-    return Spans(starts, counts, logits, np.arange(rows * width, dtype=np.int32).reshape(rows, -1))
+    blocks = np.arange(rows * width, dtype=np.int32).reshape(rows, -1)
+    return Spans(starts, counts, logits, blocks, slots=np.arange(rows, dtype=np.int32))
 
 
 def _on_cpu(work: Work) -> Iterator[Figures]:
     from genloop.worker.runtime.cpu import CpuRuntime
 
     folder, model = exported(work)
-    runtime = CpuRuntime(folder, model, work.limits)
+    runtime = CpuRuntime(folder, model, work.limits, HostDevice())
 
     def generate(rows: int) -> None:
         ids, start = work.prompts(rows), 0

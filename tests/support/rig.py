@@ -55,7 +55,7 @@ class Network:
         self.steps += 1
         self.tokens += len(inputs["input_ids"])
         rows = []
-        for start, count, wanted, blocks, ids in zip(*spans, pieces, strict=True):
+        for start, count, wanted, blocks, ids in zip(*spans[:4], pieces, strict=True):
             block, offset = np.divmod(np.arange(start + count), self._capacity.block_size)
             self._cache[blocks[block[start:]], offset[start:]] = ids
             history = self._cache[blocks[block], offset].tolist()

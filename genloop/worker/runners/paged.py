@@ -38,16 +38,16 @@ class PagedRunner:
         return cls(model, model.capacity, on_gpu, model.defer if on_gpu else None)
 
     def forward(self, step: Step, table: TokenTable) -> Array:
-        return self._infer(_inputs(step, table))["logits"]
+        return self._infer(self._inputs(step, table))["logits"]
 
     def defer(self, step: Step, table: TokenTable) -> Deferred:
         """Like `forward`, for a caller that will launch the sampler next and nothing between."""
         if self._defer:
-            return self._defer(_inputs(step, table))
+            return self._defer(self._inputs(step, table))
         return Deferred(self.forward(step, table))
 
     def release(self, slot: int) -> None:
-        """The engine owns the blocks, so nothing is kept by slot."""
+        """The engine owns the blocks, and a span that starts at 0 resets its slot's state."""
 
     def with_vocabulary(self, size: int) -> "PagedRunner":
         """For a draft model whose vocabulary is padded to another size than its target's.
@@ -65,11 +65,12 @@ class PagedRunner:
 
         return self if size == own else PagedRunner(infer, self.capacity, self.is_async)
 
-
-def _inputs(step: Step, table: TokenTable) -> dict[str, Array]:
-    inputs = {"spans": step.table, "input_ids": table.gather(*step.input_places)}
-    if step.copies is not None:
-        inputs["copies"] = step.copies
-    if step.adapters is not None:
-        inputs[adapters.INPUT] = step.adapters
-    return inputs
+    def _inputs(self, step: Step, table: TokenTable) -> dict[str, Array]:
+        inputs = {"spans": step.table, "input_ids": table.gather(*step.input_places)}
+        if step.copies is not None:
+            inputs["copies"] = step.copies
+        if step.adapters is not None:
+            inputs[adapters.INPUT] = step.adapters
+        if self.capacity.is_recurrent:
+            inputs["slots"] = step.slots
+        return inputs

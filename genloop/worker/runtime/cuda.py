@@ -28,11 +28,12 @@ from genloop.worker.runtime.kernel_choice import checked_kernels, find_covered
 from genloop.worker.runtime.layout import Layout, by_span, by_token
 from genloop.worker.runtime.session import NO_GRAPH, exported_graph, open_session, run_options
 from genloop.worker.runtime.spans import Spans
+from genloop.worker.runtime.state import StatePool, decode_batch_sizes
 
 if TYPE_CHECKING:
     from genloop.worker.runtime.shared_weights import SharedWeights
 
-_ONNX_TYPES = {"fp16": 10, "bf16": 16}
+_ONNX_TYPES = {"fp32": 1, "fp16": 10, "bf16": 16}
 # For the arena to grow in, and for the generation model, which may not have loaded yet.
 _RESERVED_BYTES = 1 << 30
 # Past this context, attention splits a stream's keys across thread blocks. That is chosen at
@@ -89,12 +90,15 @@ class CudaRuntime:
         # The largest step runs first, so that the cache is sized by what its activations leave.
         self.capacity = self._size_cache(limits)
         self._logits = device.empty((self.capacity.rows, model.vocabulary), np.float16)
-        self._allocate_cache(blocks=0)
+        self._allocate_cache(blocks=0, streams=1)
         self._run_largest_step()
         self.capacity = capacity = self._size_cache(limits)
-        self._allocate_cache(capacity.blocks)
+        self._allocate_cache(capacity.blocks, capacity.max_streams)
 
         self._batch_sizes = _batch_sizes(capacity.rows)
+        if self._state:
+            self._state.warm_up()
+            self._batch_sizes = decode_batch_sizes(capacity.max_streams)
         self._contexts = sorted({min(_SHORT_CONTEXT, capacity.max_context), capacity.max_context})
         self._graphs: dict[tuple[int, int], _Run] = {}
         self._capture_graphs()
@@ -125,8 +129,13 @@ class CudaRuntime:
 
     def step_in_onnx_runtime(self, input_ids: Array, spans: Spans) -> Array:
         context = int((spans.starts + spans.tokens).max())
+        batch_size = None
         if self._suits_a_graph(spans):
             batch_size = _round_up(len(input_ids), self._batch_sizes)
+        if self._state:
+            rows = batch_size or len(spans.starts)
+            input_ids, spans = self._state.arrange(input_ids, spans, rows)
+        if batch_size:
             context = _round_up(context, self._contexts)
             layout = self._graph_layout(spans, batch_size, context)
             run = self._graphs[batch_size, context]
@@ -150,7 +159,7 @@ class CudaRuntime:
         free_memory = max(0, self._device.free_memory - _RESERVED_BYTES)
         return sizing.size_cache(self._model, limits, self._profile, free_memory)
 
-    def _allocate_cache(self, blocks: int) -> None:
+    def _allocate_cache(self, blocks: int, streams: int) -> None:
         # The rows that pad a batch to its graph's size write to one spare block.
         self._spare_block = blocks
         tokens = (blocks + 1, self.capacity.block_size)
@@ -158,6 +167,9 @@ class CudaRuntime:
             self._model.caches,
             lambda count, heads, size: self._device.zeros((count, *tokens, heads, size), np.uint16),
         )
+        self._state = None
+        if self._model.state_tensors:
+            self._state = StatePool(self._model, streams, self._device)
         self._eager_binding = self._new_binding()
 
     def _load_kernels(self, decoder: Decoder) -> FusedDecoder | None:
@@ -175,17 +187,27 @@ class CudaRuntime:
         self._session.run_with_iobinding(run.binding, run.options)
 
     def _suits_a_graph(self, spans: Spans) -> bool:
+        if self._state:
+            # A graph has a row of state for each of its tokens, so it can only decode.
+            return bool(spans.tokens.max() == 1)
         reread = int((spans.tokens - 1) @ spans.starts) * self._bytes_per_token
         return bool(spans.tokens.sum() <= self.capacity.rows) and reread <= _MAX_REREAD_BYTES
 
     def _eager_layout(self, spans: Spans, context: int) -> Layout:
         if self._profile.span_per_token:
-            return self._graph_layout(spans, int(spans.tokens.sum()), context)
-        return self._with_adapters(by_span(spans, self._spare_block), spans)
+            layout = self._graph_layout(spans, int(spans.tokens.sum()), context)
+        else:
+            layout = self._with_adapters(by_span(spans, self._spare_block), spans)
+        if self._state:
+            layout["state_offsets"] = spans.offsets
+        return layout
 
     def _graph_layout(self, spans: Spans, batch_size: int, context: int) -> Layout:
         width = -(-context // self.capacity.block_size)
-        return self._with_adapters(by_token(spans, self._spare_block, batch_size, width), spans)
+        layout = by_token(spans, self._spare_block, batch_size, width)
+        if self._state:
+            layout["state_offsets"] = layout["span_offsets"]
+        return self._with_adapters(layout, spans)
 
     def _with_adapters(self, layout: Layout, spans: Spans) -> Layout:
         if self._model.adapters:
@@ -206,6 +228,13 @@ class CudaRuntime:
             if name in self._input_names:
                 binding.bind_input(name, "cuda", device.index, np.int32, array.shape, pointer)
             pointer += array.nbytes
+
+        if self._state:
+            rows = len(layout["state_offsets"]) - 1
+            for state, array in self._state.arrays.items():
+                place = ("cuda", device.index, _ONNX_TYPES[state.precision])
+                binding.bind_input(state.name, *place, (rows, *state.shape), array.data.ptr)
+                binding.bind_output(state.output, *place, (rows, *state.shape), array.data.ptr)
 
         longest_span = np.diff(layout["span_offsets"]).max()
         least_context = _SHORT_CONTEXT + 1 if context > _SHORT_CONTEXT else 0
@@ -240,6 +269,9 @@ class CudaRuntime:
         count = -(-total // capacity.max_context)
         tokens = total // count
         layout = self._eager_layout(self._spare_spans(count, tokens), tokens)
+        if self._state:
+            # The pool has yet to be sized, so all the tokens go through one state.
+            layout["state_offsets"] = np.array([0, count * tokens], np.int32)
         self._run(self._prepare(self._eager_binding, layout, tokens, NO_GRAPH), layout)
         self._device.synchronize()
 

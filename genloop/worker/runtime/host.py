@@ -15,6 +15,7 @@ from genloop.protocol.manifest import StepManifest
 from genloop.worker.runtime.cpu import CpuRuntime
 from genloop.worker.runtime.session import Runtime
 from genloop.worker.runtime.spans import Spans, check_copies
+from genloop.worker.runtime.state import SlotChecker
 
 if TYPE_CHECKING:
     from genloop.worker.runtime.cuda import CudaRuntime
@@ -32,8 +33,9 @@ class ExportedModel:
             assert isinstance(device, CudaDevice)
             self._runtime = CudaRuntime(folder, model, limits, device)
         else:
-            self._runtime = CpuRuntime(folder, model, limits)
+            self._runtime = CpuRuntime(folder, model, limits, device)
         self.capacity = replace(self._runtime.capacity, adapters=model.adapters)
+        self._slots = SlotChecker(self.capacity.max_streams) if model.state_tensors else None
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """Run one step.
@@ -55,6 +57,8 @@ class ExportedModel:
         spans = Spans.decode(to_host(inputs["spans"]), len(inputs["input_ids"]), self.capacity)
         if adapters.INPUT in inputs:
             spans = spans.with_adapters(to_host(inputs[adapters.INPUT]), self.capacity)
+        if self._slots:
+            spans = self._slots.follow(spans, inputs.get("slots"))
         if "copies" in inputs:
             copies = to_host(inputs["copies"])
             check_copies(copies, self.capacity)

@@ -28,7 +28,8 @@ def by_token(spans: Spans, spare_block: int, batch_size: int, width: int) -> Lay
     """
     offsets = np.arange(batch_size + 1, dtype=np.int32)
     starts, blocks, logit_rows = spans.starts, spans.blocks[:, :width], offsets[:-1]
-    if not len(starts) == spans.tokens.sum() == spans.logits.sum():
+    is_decode = len(starts) == spans.tokens.sum() == spans.logits.sum()
+    if not is_decode or spans.ranks is not None:
         starts, blocks = spans.positions, blocks.repeat(spans.tokens, axis=0)
         logit_rows = _padded(spans.logit_rows, batch_size)
     starts = _padded(starts, batch_size)

@@ -1,4 +1,4 @@
-"""Sizes the KV cache from the configured limits and the memory that is free."""
+"""Sizes the KV cache, and any recurrent state, from the limits and the memory that is free."""
 
 from dataclasses import dataclass, replace
 
@@ -6,6 +6,7 @@ from genloop.device.capability import AMPERE
 from genloop.protocol.errors import SetupError
 from genloop.protocol.limits import DEFAULT_CPU_STREAMS, DEFAULT_GPU_STREAMS, Capacity, Limits
 from genloop.protocol.manifest import StepManifest
+from genloop.worker.runtime.state import pool_rows
 
 _LARGE_GPU_BYTES = 40 * 10**9
 # On the CPU, a model with more parameters than this gets half the prefill budget.
@@ -64,18 +65,21 @@ def size_cache(
         )
     share = min(profile.memory_share, (limits.cache_percent or 100) / 100)
     memory = limits.cache_memory or int(free_memory * share)
-    cache_tokens = memory // model.cache_bytes_per_token
+    streams = limits.max_streams or profile.streams
+    if model.state_tensors:
+        streams = _streams_with_state(model, limits, profile, memory)
+    state_bytes = _state_bytes(model, profile, streams)
+    cache_tokens = max(0, memory - state_bytes) // model.cache_bytes_per_token
     cache_tokens -= cache_tokens % (profile.block_size or 1)
     context = limits.max_context or max(2, min(model.context, profile.context, cache_tokens))
     block_size = profile.block_size or context
     blocks_per_stream = -(-context // block_size)
     if cache_tokens < blocks_per_stream * block_size:
-        needed = blocks_per_stream * block_size * model.cache_bytes_per_token
+        needed = blocks_per_stream * block_size * model.cache_bytes_per_token + state_bytes
         raise SetupError(
             f"A context of {context} tokens needs {_mebibytes(needed)} of cache, and there are "
             f"{_mebibytes(memory)}. Raise cache_memory or lower max_context."
         )
-    streams = limits.max_streams or profile.streams
     blocks = min(cache_tokens // block_size, streams * blocks_per_stream)
     if profile is CPU:
         # A row of the cache has room for one padded span after its context.
@@ -92,7 +96,29 @@ def size_cache(
         prefill_tokens=prefill,
         vocabulary=model.vocabulary,
         parameters=model.parameters,
+        is_recurrent=bool(model.state_tensors),
     )
+
+
+def _state_bytes(model: StepManifest, profile: DeviceProfile, streams: int) -> int:
+    return pool_rows(streams, is_padded=profile is not CPU) * model.state_bytes_per_stream
+
+
+def _streams_with_state(
+    model: StepManifest, limits: Limits, profile: DeviceProfile, memory: int
+) -> int:
+    """The most streams whose recurrent states leave them enough cache."""
+    context = limits.max_context or min(model.context, profile.context)
+    block_size = profile.block_size or context
+    least_blocks = -(-context // block_size) if limits.max_context else 1
+    for streams in range(limits.max_streams or profile.streams, 1, -1):
+        state_bytes = _state_bytes(model, profile, streams)
+        cache_bytes = max(streams, least_blocks) * block_size * model.cache_bytes_per_token
+        if not limits.max_streams and profile is not CPU:
+            cache_bytes = max(cache_bytes, memory // 2)
+        if state_bytes + cache_bytes <= memory:
+            return streams
+    return 1
 
 
 def _mebibytes(size: int) -> str:

@@ -4,7 +4,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from genloop.device.base import Ints
+from genloop.device.base import Indices, Ints
 from genloop.protocol.adapters import BASE
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.limits import Capacity
@@ -21,6 +21,10 @@ class Spans(NamedTuple):
     blocks: Ints
     adapters: Ints | None = None
     """Each span's LoRA adapter, from the tensor of that name if the step has it."""
+    slots: Ints | None = None
+    """Whose recurrent state each span continues, if the model has any."""
+    ranks: Indices | None = None
+    """If the spans have been reordered, the place that each had. Logits keep that order."""
 
     @classmethod
     def decode(cls, table: Ints, token_count: int, capacity: Capacity) -> Self:
@@ -44,7 +48,7 @@ class Spans(NamedTuple):
             raise InvalidRequestError(f"spans do not fit {token_count} input_ids and {capacity}")
         return cls(starts, tokens, logits, blocks)
 
-    def select(self, rows: slice) -> Self:
+    def select(self, rows: slice | Indices) -> Self:
         return self._make(None if column is None else column[rows] for column in self)
 
     def with_adapters(self, adapters: Ints, capacity: Capacity) -> Self:
@@ -72,7 +76,11 @@ class Spans(NamedTuple):
     @property
     def logit_rows(self) -> Ints:
         """The indices of the packed tokens whose logits are wanted."""
-        return ranges(self.offsets[1:] - self.logits, self.logits)
+        order = slice(None) if self.ranks is None else self.ranks.argsort()
+        return ranges((self.offsets[1:] - self.logits)[order], self.logits[order])
+
+    def reordered(self, order: Indices) -> Self:
+        return self.select(order)._replace(ranks=order)
 
 
 def check_copies(copies: Ints, capacity: Capacity) -> None:
