@@ -56,7 +56,9 @@ def deploy(
     with reserved(directory, ["models"]), scratch_folder(directory) as scratch:
         # Check again, because another deploy may have finished during the download.
         _check_empty(directory)
-        exports.export_repository(checkpoint, scratch / "models", settings, target)
+        exports.export_repository(
+            checkpoint, scratch / "models", settings, target, progress=progress
+        )
         write_files(scratch, cluster, target.device, settings)
         flush(scratch)
         for path in sorted(scratch.iterdir()):

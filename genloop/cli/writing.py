@@ -68,9 +68,9 @@ def export(
             exports.check_destination(directory, names, overwrite)
             progress(f"Exporting for {kind}")
             if step_only:
-                exports.export_step_model(checkpoint, directory, settings, target)
+                exports.export_step_model(checkpoint, directory, settings, target, progress)
             else:
-                exports.export_repository(checkpoint, directory, settings, target, bundle)
+                exports.export_repository(checkpoint, directory, settings, target, bundle, progress)
     console.print(f"Wrote {' and '.join(names)} to {directory}")
     if for_tensorrt and (command := exports.finish_tensorrt(directory, settings)):
         console.print("TensorRT is not installed. Build the plan on the GPU that will serve it:")

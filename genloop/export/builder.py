@@ -1,13 +1,15 @@
 """A thin layer over onnx-ir for writing a graph from top to bottom."""
 
+import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
+from genloop.export.rows import Array, Rows, as_fp32, as_rows
+from genloop.export.saving import Progress, WeightsFile
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import GRAPH_FILE, WEIGHTS_FILE, Precision
 
@@ -18,7 +20,15 @@ FLOAT_TYPES: dict[Precision, ir.DataType] = {
     "bf16": ir.DataType.BFLOAT16,
 }
 
+_MAX_BYTES_IN_GRAPH = 256
+
 Shape = Sequence[int | str]
+
+
+class Constant(NamedTuple):
+    name: str
+    shape: Sequence[int]
+    dtype: ir.DataType
 
 
 class Builder:
@@ -27,6 +37,7 @@ class Builder:
         self._precision = precision
         opsets, self._ir_version = ({"": 17}, 8) if standard else ({"": 21, CONTRIB: 1}, 10)
         self._graph = ir.Graph([], [], nodes=[], opset_imports=opsets, name="step")
+        self._file = WeightsFile(WEIGHTS_FILE)
 
     def input(self, name: str, shape: Shape, dtype: ir.DataType = ir.DataType.INT32) -> ir.Value:
         value = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))
@@ -37,33 +48,40 @@ class Builder:
         value.name, value.type, value.shape = name, ir.TensorType(dtype), ir.Shape(shape)
         self._graph.outputs.append(value)
 
-    def weight(self, name: str, shape: Shape, read: Callable[[], NDArray[Any]]) -> ir.Value:
-        """A float constant. A matrix is read only while it is saved, one at a time."""
-
-        def convert() -> ir.TensorProtocol:
-            try:
-                with np.errstate(over="raise"):
-                    values = read()
-                    if values.dtype != self.float_type.numpy():
-                        # Through float32: NumPy reports an overflow, and ml_dtypes does not.
-                        values = np.asarray(values, np.float32).astype(self.float_type.numpy())
-            except FloatingPointError as error:
-                raise SetupError(
-                    f"{name} overflows {self._precision}. Use another --dtype."
-                ) from error
-            return ir.Tensor(np.ascontiguousarray(values), self.float_type, name=name)
-
-        if len(shape) == 1:
-            # Small ones are saved inside the graph, where onnx-ir would bury our error in its own.
-            return self._constant(convert())
-        return self._constant(ir.LazyTensor(convert, self.float_type, ir.Shape(shape), name=name))
+    def weight(self, name: str, shape: Sequence[int], read: Callable[[], Array]) -> ir.Value:
+        """A float constant. It is read only while it is saved, in pieces if `read` is `Rows`."""
+        rows = as_rows(read, shape).map(lambda values: self.to_float_type(name, values))
+        return self.stored(name, shape, self.float_type, rows)
 
     def stored(
-        self, name: str, shape: Shape, dtype: ir.DataType, read: Callable[[], NDArray[Any]]
+        self, name: str, shape: Sequence[int], dtype: ir.DataType, read: Callable[[], Array]
     ) -> ir.Value:
         """A constant that is saved as `read` gives it."""
-        tensor = ir.LazyTensor(lambda: ir.Tensor(read(), dtype), dtype, ir.Shape(shape), name=name)
-        return self._constant(tensor)
+        if math.prod(shape) * dtype.bitwidth // 8 <= _MAX_BYTES_IN_GRAPH:
+            return self._constant(ir.Tensor(np.ascontiguousarray(read()), dtype, name=name))
+        rows = as_rows(read, shape).map(lambda values: [values])
+        return self.stored_together([Constant(name, shape, dtype)], rows)[0]
+
+    def stored_together(
+        self, constants: Sequence[Constant], rows: Rows[Sequence[Array]]
+    ) -> list[ir.Value]:
+        """Constants that have as many rows each, and that one reading gives."""
+        if constants[0].name not in self._graph.initializers:
+            tensors = [self._file.place(*constant) for constant in constants]
+            self._file.fill(tensors, rows)
+            for tensor in tensors:
+                self._constant(tensor)
+        return [self._graph.initializers[constant.name] for constant in constants]
+
+    def to_float_type(self, name: str, values: Array) -> Array:
+        if values.dtype == self.float_type.numpy():
+            return values
+        try:
+            with np.errstate(over="raise"):
+                # Through float32: NumPy reports an overflow, and ml_dtypes does not.
+                return as_fp32(values).astype(self.float_type.numpy(), copy=False)
+        except FloatingPointError as error:
+            raise SetupError(f"{name} overflows {self._precision}. Use another --dtype.") from error
 
     def integers(self, *values: int) -> ir.Value:
         return self._constant(ir.Tensor(np.array(values, np.int64), name=f"integers{list(values)}"))
@@ -91,9 +109,10 @@ class Builder:
         self._graph.append(node)
         return node.outputs
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, progress: Progress = lambda _: None) -> None:
+        self._file.write(folder, progress)
         model = ir.Model(self._graph, ir_version=self._ir_version, producer_name="genloop")
-        ir.save(model, folder / GRAPH_FILE, external_data=WEIGHTS_FILE)
+        ir.save(model, folder / GRAPH_FILE)
 
     def _constant(self, tensor: ir.TensorProtocol) -> ir.Value:
         assert tensor.name

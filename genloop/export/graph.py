@@ -12,6 +12,7 @@ from genloop.export.builder import Builder
 from genloop.export.decoder import Decoder
 from genloop.export.network import Network, stored_name
 from genloop.export.operators import CudaOperators, FusedOperators, Operators, StandardOperators
+from genloop.export.saving import Progress
 from genloop.export.standard_attention import StandardAttention
 from genloop.export.weights import Weights
 from genloop.protocol.errors import SetupError
@@ -53,8 +54,8 @@ class StepGraph:
             _log.warning("Only the checkpoint's text model is served. It takes no images or audio.")
         weights.warn_of_unclaimed()
 
-    def save(self, folder: Path) -> None:
-        self._graph.save(folder)
+    def save(self, folder: Path, progress: Progress = lambda _: None) -> None:
+        self._graph.save(folder, progress)
 
     def _embedding_and_head(self) -> tuple[str, str]:
         """The stored names of the two matrices, tied as transformers ties them."""

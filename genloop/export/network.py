@@ -52,4 +52,4 @@ class Network:
         """A tensor of the checkpoint, unchanged, as a constant of the graph."""
         name = self.stored(name)
         self.weights.claim(name, shape)
-        return self.graph.weight(name, shape, lambda: self.weights.read(name))
+        return self.graph.weight(name, shape, self.weights.rows(name))

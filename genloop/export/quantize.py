@@ -1,26 +1,21 @@
-"""Weights in int8, int4 or FP8, as ONNX Runtime's operators take them. It needs no sample data."""
+"""Rounds weights to int8, int4 or FP8, for --quantize. It needs no sample data."""
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import ml_dtypes
 import numpy as np
 import onnx_ir as ir
-from numpy.typing import NDArray
 
-from genloop.export.builder import CONTRIB, Builder
+from genloop.export.builder import Builder
+from genloop.export.quantized.matrix import QuantizedMatrix, QuantizedRows, Scheme, pack_nibbles
+from genloop.export.quantized.product import matrix_product
+from genloop.export.rows import Array, as_fp32, as_rows
 from genloop.protocol.manifest import Quantization
-
-Matrix = NDArray[Any]
 
 BLOCK = 32
 FP8_BLOCK = 128
 _FP8_MAX = 448
-# On the CPU, activations are rounded to 8 bits too, block by block, which makes it fast.
-_INT8_ACTIVATIONS = 4
-_ROWS_AT_ONCE = 128
 
 
 def quantized_product(
@@ -28,71 +23,67 @@ def quantized_product(
     x: ir.Value,
     name: str,
     shape: tuple[int, int],
-    read: Callable[[], Matrix],
+    read: Callable[[], Array],
     kind: Quantization,
 ) -> ir.Value:
     """`x` times the transpose of the matrix that `read` gives, which is `[out, in]`."""
-    rows, width = shape
-    if kind == "fp8":
-        read_values, read_scales = _readers(read, quantize_fp8)
-        values = graph.stored(f"{name}.values", shape, ir.DataType.FLOAT8E4M3FN, read_values)
-        blocks = -(-width // FP8_BLOCK)
-        scales = graph.stored(f"{name}.scales", (rows, blocks), ir.DataType.FLOAT, read_scales)
-        operator = "MatMulBlockQuantizedFp8Weight"
-        return graph.op(operator, x, values, scales, domain=CONTRIB, block_size=FP8_BLOCK)
+    scheme = Scheme(kind, FP8_BLOCK if kind == "fp8" else BLOCK)
 
-    bits, blocks = int(kind.removeprefix("int")), -(-width // BLOCK)
-    read_levels, read_scales = _readers(read, functools.partial(quantize, bits=bits))
-    packed_shape = (rows, blocks, BLOCK * bits // 8)
-    levels = graph.stored(f"{name}.levels", packed_shape, ir.DataType.UINT8, read_levels)
-    scales = graph.weight(f"{name}.scales", (rows, blocks), read_scales)
-    sizes = {"K": width, "N": rows, "bits": bits, "block_size": BLOCK}
-    on_cpu = {"accuracy_level": _INT8_ACTIVATIONS} if graph.float_type == ir.DataType.FLOAT else {}
-    return graph.op("MatMulNBits", x, levels, scales, domain=CONTRIB, **sizes, **on_cpu)
+    def rounded(rows: Array) -> QuantizedRows:
+        return QuantizedRows(*quantize_fp8(rows) if kind == "fp8" else quantize(rows, scheme.bits))
+
+    matrix = QuantizedMatrix(shape, scheme, as_rows(read, shape).map(rounded))
+    # On the CPU, activations are rounded to 8 bits too, block by block, which makes it fast.
+    on_cpu = graph.float_type == ir.DataType.FLOAT
+    return matrix_product(graph, x, name, matrix, int8_activations=on_cpu)
 
 
-def _readers(
-    read: Callable[[], Matrix], quantizer: Callable[[Matrix], tuple[Matrix, Matrix]]
-) -> list[Callable[[], Matrix]]:
-    """A reader for each of a quantizer's two results. The work is done once, by the first."""
-    made: dict[int, Matrix] = {}
-
-    def part(index: int) -> Matrix:
-        if index not in made:
-            matrix = read()
-            pieces = (matrix[i : i + _ROWS_AT_ONCE] for i in range(0, len(matrix), _ROWS_AT_ONCE))
-            with ThreadPoolExecutor() as threads:
-                results = zip(*threads.map(quantizer, pieces), strict=True)
-            made.update(enumerate(map(np.concatenate, results)))
-        return made.pop(index)
-
-    return [functools.partial(part, index) for index in range(2)]
-
-
-def _in_blocks(matrix: Matrix, size: int) -> NDArray[np.float32]:
-    padded = np.pad(np.asarray(matrix, np.float32), ((0, 0), (0, -matrix.shape[1] % size)))
-    return padded.reshape(len(matrix), -1, size)
-
-
-def quantize_fp8(matrix: Matrix) -> tuple[Matrix, NDArray[np.float32]]:
+def quantize_fp8(matrix: Array) -> tuple[Array, Array]:
     """E4M3 values, and a scale for each block. A weight is `value * scale`."""
     blocks = _in_blocks(matrix, FP8_BLOCK)
     # The kernels multiply in half precision, so a scale is one that bf16 holds exactly.
     largest = np.abs(blocks).max(axis=2, keepdims=True)
     scales = (largest / _FP8_MAX).astype(ml_dtypes.bfloat16).astype(np.float32)
-    values = np.clip(blocks / np.where(scales == 0, 1, scales), -_FP8_MAX, _FP8_MAX)
-    unpadded = values.reshape(len(matrix), -1)[:, : matrix.shape[1]]
-    return unpadded.astype(ml_dtypes.float8_e4m3fn), scales[..., 0]
+    values = _to_fp8(blocks / np.where(scales == 0, 1, scales))
+    return values.reshape(len(matrix), -1)[:, : matrix.shape[1]], scales[..., 0]
 
 
-def quantize(matrix: NDArray[Any], bits: int) -> tuple[NDArray[np.uint8], NDArray[np.float32]]:
+def quantize(matrix: Array, bits: int) -> tuple[Array, Array]:
     """Packed levels, and a scale for each block. A weight is `(level - 2**(bits - 1)) * scale`."""
-    blocks, middle = _in_blocks(matrix, BLOCK), 1 << (bits - 1)
+    # A block's weights are put on the middle axis, since NumPy is slow along a short last one.
+    blocks = _in_blocks(matrix, BLOCK).transpose(0, 2, 1).copy()
+    middle = 1 << (bits - 1)
     # There is one more level below zero than above, so the scale's sign gives it to the extreme.
-    high, low = blocks.max(axis=2, keepdims=True), blocks.min(axis=2, keepdims=True)
+    high, low = blocks.max(axis=1, keepdims=True), blocks.min(axis=1, keepdims=True)
     scales = np.where(high > -low, high, low) / -middle
-    steps = np.clip(np.rint(blocks / np.where(scales == 0, 1, scales)), -middle, middle - 1)
+    steps = blocks / np.where(scales == 0, 1, scales)
+    np.clip(np.rint(steps, out=steps), -middle, middle - 1, out=steps)
     # Given these levels, the scale with the least squared error.
-    scales = (blocks * steps).sum(axis=2) / np.maximum((steps * steps).sum(axis=2), 1)
-    levels = (steps + middle).astype(np.uint8)
-    return (levels[..., ::2] | levels[..., 1::2] << 4 if bits == 4 else levels), scales
+    squares = np.einsum("rwb,rwb->rb", steps, steps)
+    scales = np.einsum("rwb,rwb->rb", blocks, steps) / np.maximum(squares, 1)
+    steps += middle
+    levels = steps.astype(np.uint8).transpose(0, 2, 1).reshape(len(matrix), -1)
+    packed = pack_nibbles(levels) if bits == 4 else levels
+    return packed.reshape(*scales.shape, -1), scales
+
+
+def _in_blocks(matrix: Array, size: int) -> Array:
+    values, padding = as_fp32(matrix), -matrix.shape[1] % size
+    if padding:
+        values = np.pad(values, [(0, 0), (0, padding)])
+    return values.reshape(len(matrix), -1, size)
+
+
+def _to_fp8(values: Array) -> Array:
+    """The nearest E4M3 values, by a table, which is several times faster than `astype`."""
+    bits = values.view(np.uint32)
+    # The lower half matters only in whether it is zero, which tells a tie from a value above it.
+    upper_halves = (bits | (bits & 0xFFFF) + 0xFFFF) >> 16
+    return _fp8_by_upper_half().take(upper_halves, mode="wrap").view(ml_dtypes.float8_e4m3fn)
+
+
+@functools.cache
+def _fp8_by_upper_half() -> Array:
+    floats = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
+    with np.errstate(invalid="ignore"):
+        return np.clip(floats, -_FP8_MAX, _FP8_MAX).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)

@@ -1,17 +1,15 @@
-"""A checkpoint's safetensors files, read one tensor at a time."""
+"""A checkpoint's safetensors files, read a few rows at a time."""
 
 import logging
 import math
 import re
 from pathlib import Path
-from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16", which safetensors asks for)
 import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from genloop.export.files import read_json
+from genloop.export.rows import Array, Rows, in_ranges
+from genloop.export.tensor_files import StoredTensor, list_tensors
 from genloop.protocol.errors import SetupError
 
 _log = logging.getLogger(__name__)
@@ -29,26 +27,21 @@ class Weights:
     def __init__(self, folder: Path, named_file: str | None = None) -> None:
         # As in transformers, the index says only which files to open. A tensor that is in two of
         # them comes from the later one.
-        self._files: dict[str, Any] = {}
+        self._tensors: dict[str, StoredTensor] = {}
         for name in weight_files(folder, named_file):
-            path = folder / name
-            try:
-                file: Any = safe_open(path, framework="numpy")
-            except (OSError, SafetensorError) as error:
-                raise SetupError(f"{path} cannot be read ({error}). Fetch it again.") from error
-            self._files |= dict.fromkeys(file.keys(), file)
+            self._tensors |= list_tensors(folder / name)
         self._claimed: set[str] = set()
         self._ignored: set[str] = set()
         if (folder / "adapter_config.json").exists():
             _log.warning("%s has a PEFT adapter, which is not applied. Merge it first.", folder)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._tensors
 
     @property
     def count(self) -> int:
         """The number of parameters in the tensors claimed so far."""
-        return sum(math.prod(self._header(name).get_shape()) for name in self._claimed)
+        return sum(math.prod(self.shape(name)) for name in self._claimed)
 
     def stored_name(self, name: str, prefix: str) -> str:
         """The tensor's name in this checkpoint, which may have left out the base model's prefix."""
@@ -59,36 +52,44 @@ class Weights:
 
     def drop_if_duplicate(self, name: str, original: str) -> bool:
         """Whether the two tensors are equal. If so, `name` is not reported as unused."""
-        if self.dtype(name) not in _FLOATS:
+        if self.dtype(name) not in _FLOATS or self.shape(name) != self.shape(original):
             return False
-        if not np.array_equal(self.read(name), self.read(original)):
+        pairs = zip(self.rows(name).pieces, self.rows(original).pieces, strict=True)
+        if not all(np.array_equal(first.read(), second.read()) for first, second in pairs):
             return False
         self._ignored.add(name)
         return True
 
     def ignore(self, start: re.Pattern[str]) -> bool:
         """Whether any tensor's name starts so. Those tensors are not reported as unused."""
-        names = set(filter(start.match, self._files))
+        names = set(filter(start.match, self._tensors))
         self._ignored |= names
         return bool(names)
 
     def dtype(self, name: str) -> str:
-        return str(self._header(name).get_dtype())
+        return self._tensor(name).dtype
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._tensor(name).shape
 
     def claim(self, name: str, shape: tuple[int, ...]) -> None:
         if (dtype := self.dtype(name)) not in _FLOATS:
             raise SetupError(f"The tensor {name} is {dtype}; genloop reads {', '.join(_FLOATS)}.")
-        if (found := tuple(self._header(name).get_shape())) != shape:
+        if (found := self.shape(name)) != shape:
             raise SetupError(f"The tensor {name} has shape {found}; config.json implies {shape}.")
         self._claimed.add(name)
 
-    def read(self, name: str) -> NDArray[Any]:
-        values: NDArray[Any] = self._files[name].get_tensor(name)
-        return values
+    def read(self, name: str) -> Array:
+        return self._tensor(name).read()
+
+    def rows(self, name: str) -> Rows[Array]:
+        """The tensor in pieces, for one that may be large."""
+        tensor = self._tensor(name)
+        return in_ranges(tensor.shape[0], math.prod(tensor.shape[1:]), tensor.read_rows)
 
     def warn_of_unclaimed(self) -> None:
         """transformers also loads such a checkpoint, with a warning."""
-        left = self._files.keys() - self._claimed - self._ignored
+        left = self._tensors.keys() - self._claimed - self._ignored
         unused = [name for name in left if not _BUFFERS.search(name)]
         if unused:
             _log.warning(
@@ -98,10 +99,10 @@ class Weights:
                 min(unused),
             )
 
-    def _header(self, name: str) -> Any:
-        if name not in self._files:
+    def _tensor(self, name: str) -> StoredTensor:
+        if name not in self._tensors:
             raise SetupError(f"The checkpoint lacks the tensor {name}.")
-        return self._files[name].get_slice(name)
+        return self._tensors[name]
 
 
 def entry_files(named_file: str | None) -> list[str]:

@@ -7,18 +7,21 @@ from msgspec.structs import replace
 
 from genloop.export.checkpoint import read_decoder
 from genloop.export.graph import StepGraph
+from genloop.export.saving import Progress
 from genloop.export.tokenizer import save_tokenizer
 from genloop.export.weights import Weights
 from genloop.protocol.manifest import GRAPH_FILE, TOKENIZER_FILE, Target, write_manifest
 from genloop.protocol.onnx_header import read_header
 
 
-def write_export(source: Path, generation: Path, step: Path, target: Target) -> None:
+def write_export(
+    source: Path, generation: Path, step: Path, target: Target, progress: Progress = lambda _: None
+) -> None:
     """Fill the two models' version folders. Manifests come last: without one, nothing loads."""
     decoder = read_decoder(source)
     graph = StepGraph(decoder, Weights(source, decoder.weights_file), target)
     manifest = save_tokenizer(source, generation)
-    graph.save(step)
+    graph.save(step, progress)
     if target.standard:
         callee = replace(read_header(step / GRAPH_FILE), context=decoder.context)
         manifest = replace(manifest, callee=callee)
@@ -30,10 +33,12 @@ def write_export(source: Path, generation: Path, step: Path, target: Target) -> 
     write_manifest(generation, manifest)
 
 
-def write_draft_model(source: Path, step: Path, target: Target) -> None:
+def write_draft_model(
+    source: Path, step: Path, target: Target, progress: Progress = lambda _: None
+) -> None:
     """With its tokenizer, which is only ever compared with that of the model it drafts for."""
     decoder = read_decoder(source)
     graph = StepGraph(decoder, Weights(source, decoder.weights_file), target)
     save_tokenizer(source, step)
-    graph.save(step)
+    graph.save(step, progress)
     write_manifest(step, graph.manifest)

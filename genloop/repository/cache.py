@@ -18,7 +18,7 @@ from genloop.protocol.settings import Settings
 from genloop.repository import configs, exports, source
 from genloop.repository.scratch import flush, scratch_folder
 
-Progress = Callable[[str], None]
+Progress = exports.Progress
 
 _SIZES_FILE = "sizes.json"
 """The size of each of an export's files when it was written, by which damage is noticed."""
@@ -50,7 +50,7 @@ def cached_export(model: str, target: Target, progress: Progress = lambda _: Non
 
     def write(folder: Path) -> None:
         progress(f"Exporting for {target.device} to {export}")
-        exports.write_models(checkpoint, folder, Settings(), target)
+        exports.write_models(checkpoint, folder, Settings(), target, progress)
 
     keep(export, write, progress)
     return export

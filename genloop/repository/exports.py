@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,8 +29,16 @@ from genloop.text.tokenizer import check_same_tokens
 
 VERSION = "1"
 
+Progress = Callable[[str], None]
 
-def write_models(checkpoint: Path, folder: Path, settings: Settings, target: Target) -> None:
+
+def write_models(
+    checkpoint: Path,
+    folder: Path,
+    settings: Settings,
+    target: Target,
+    progress: Progress = lambda _: None,
+) -> None:
     """Write the models straight into `folder`."""
     with needs_export_extra():
         from genloop.export.tokenizer import save_tokenizer
@@ -48,9 +56,9 @@ def write_models(checkpoint: Path, folder: Path, settings: Settings, target: Tar
         if not settings.in_process:
             write_source(draft, configs.STEP_SOURCE)
         save_tokenizer(checkpoint, generation)
-        write_draft_model(fetch(settings.draft_model), draft, target)
+        write_draft_model(fetch(settings.draft_model), draft, target, progress)
         check_same_tokens(generation, draft)
-    write_export(checkpoint, generation, step, target)
+    write_export(checkpoint, generation, step, target, progress)
     _write_configs(folder, settings)
 
 
@@ -91,7 +99,12 @@ def _move_model(new: Path, destination: Path) -> None:
 
 
 def export_repository(
-    checkpoint: Path, folder: Path, settings: Settings, target: Target, bundle: bool = False
+    checkpoint: Path,
+    folder: Path,
+    settings: Settings,
+    target: Target,
+    bundle: bool = False,
+    progress: Progress = lambda _: None,
 ) -> None:
     if settings.in_process and target.backend == "tensorrt":
         raise SetupError("--in-process runs ONNX Runtime, so it cannot go with --backend tensorrt.")
@@ -104,7 +117,7 @@ def export_repository(
     if not calls_draft and (old_draft / VERSION / MANIFEST_FILE).exists():
         raise SetupError(f"{old_draft} would load, and never be called. Remove it first.")
     with staging(folder) as staged:
-        write_models(checkpoint, staged, settings, target)
+        write_models(checkpoint, staged, settings, target, progress)
         add_processors(staged, settings)
         generation, step = _version_folders(staged, settings)
         if bundle and settings.in_process:
@@ -118,13 +131,19 @@ def export_repository(
                 bundle_packages(_draft_folder(staged, settings), target.device, "text", "graph")
 
 
-def export_step_model(checkpoint: Path, folder: Path, settings: Settings, target: Target) -> None:
+def export_step_model(
+    checkpoint: Path,
+    folder: Path,
+    settings: Settings,
+    target: Target,
+    progress: Progress = lambda _: None,
+) -> None:
     """Export without a generation model, so that a user's `Generator` can have the cache.
 
     What the generation model would hold, its tokenizer and its settings, goes into the step model.
     """
     with staging(folder) as staged:
-        write_models(checkpoint, staged, settings, target)
+        write_models(checkpoint, staged, settings, target, progress)
         add_processors(staged, settings)
         generation, step = _version_folders(staged, settings)
         (generation / "model.py").unlink()

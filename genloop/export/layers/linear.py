@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from genloop.export.network import Network
 from genloop.export.quantize import quantized_product
+from genloop.export.rows import stacked
 
 
 def linear(
@@ -46,7 +47,7 @@ def head_product(net: Network, x: ir.Value) -> ir.Value:
         return net.graph.op("Gemm", x, net.tensor(name, *shape), transB=1)
     net.weights.claim(name, shape)
     # Always in 8 bits: its errors go straight into the logits.
-    return quantized_product(net.graph, x, name, shape, lambda: net.weights.read(name), "int8")
+    return quantized_product(net.graph, x, name, shape, net.weights.rows(name), "int8")
 
 
 def _joined(
@@ -58,5 +59,7 @@ def _joined(
         net.weights.claim(name, shape)
     joined = list(shapes[0])
     joined[axis] = sum(shape[axis] for shape in shapes)
+    if axis == 0:
+        return "+".join(names), joined, stacked(map(net.weights.rows, names))
     read = net.weights.read
     return "+".join(names), joined, lambda: np.concatenate([*map(read, names)], axis)

@@ -1,0 +1,1 @@
+"""Quantized matrices, and the formats in which checkpoints store them."""
