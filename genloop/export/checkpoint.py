@@ -48,7 +48,9 @@ def _check_supported(fields: dict[str, Any]) -> None:
             "The checkpoint's auto_map asks for remote code, which genloop never runs. If it is "
             f"an ordinary {model_type} model, remove auto_map from {_CONFIG}."
         )
-    if fields.get("quantization_config"):
+    quantization = fields.get("quantization_config")
+    is_mxfp4 = isinstance(quantization, dict) and quantization.get("quant_method") == "mxfp4"
+    if quantization and not (is_mxfp4 and model_type == "gpt_oss"):
         raise SetupError("The checkpoint has a quantization_config. Use its unquantized original.")
     if fields.get("per_layer_config"):
         raise SetupError("The checkpoint has a per_layer_config, which genloop does not support.")

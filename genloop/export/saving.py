@@ -34,6 +34,7 @@ class Pending:
 class _Job:
     tensors: Sequence[ir.ExternalTensor]
     first_row: int
+    total_rows: int
     piece: Piece[Sequence[Array]]
 
 
@@ -83,18 +84,18 @@ class WeightsFile:
 
     def _jobs(self) -> Iterator[_Job]:
         for pending in self._pending:
-            row = 0
+            # A tensor that stacks matrices may come by their rows, and not by its first axis.
+            row, total_rows = 0, sum(piece.rows for piece in pending.rows.pieces)
             for piece in pending.rows.pieces:
-                yield _Job(pending.tensors, row, piece)
+                yield _Job(pending.tensors, row, total_rows, piece)
                 row += piece.rows
-            assert row == pending.tensors[0].shape[0], pending.tensors[0].name
 
 
 def _write_piece(descriptor: int, job: _Job) -> int:
     total = 0
     for tensor, array in zip(job.tensors, job.piece.read(), strict=True):
         assert tensor.offset is not None
-        row_bytes = tensor.nbytes // tensor.shape.numpy()[0]
+        row_bytes = tensor.nbytes // job.total_rows
         data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
         assert len(data) == job.piece.rows * row_bytes, tensor.name
         total += len(data)

@@ -3,6 +3,7 @@
 import logging
 import math
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,7 +31,8 @@ class Weights:
         self._tensors: dict[str, StoredTensor] = {}
         for name in weight_files(folder, named_file):
             self._tensors |= list_tensors(folder / name)
-        self._claimed: set[str] = set()
+        self._claimed: dict[str, int] = {}  # How many parameters each holds.
+        self._idle = 0
         self._ignored: set[str] = set()
         if (folder / "adapter_config.json").exists():
             _log.warning("%s has a PEFT adapter, which is not applied. Merge it first.", folder)
@@ -40,8 +42,12 @@ class Weights:
 
     @property
     def count(self) -> int:
-        """The number of parameters in the tensors claimed so far."""
-        return sum(math.prod(self.shape(name)) for name in self._claimed)
+        """The number of parameters that a token goes through, of those claimed so far."""
+        return sum(self._claimed.values()) - self._idle
+
+    def count_as_idle(self, parameters: int) -> None:
+        """This many belong to the experts that a token's router does not choose."""
+        self._idle += parameters
 
     def stored_name(self, name: str, prefix: str) -> str:
         """The tensor's name in this checkpoint, which may have left out the base model's prefix."""
@@ -75,9 +81,15 @@ class Weights:
     def claim(self, name: str, shape: tuple[int, ...]) -> None:
         if (dtype := self.dtype(name)) not in _FLOATS:
             raise SetupError(f"The tensor {name} is {dtype}; genloop reads {', '.join(_FLOATS)}.")
+        self.claim_packed(name, shape, dtype, math.prod(shape))
+
+    def claim_packed(self, name: str, shape: tuple[int, ...], dtype: str, parameters: int) -> None:
+        """For a part of a quantized matrix, whose elements are not one parameter each."""
+        if self.dtype(name) != dtype:
+            raise SetupError(f"The tensor {name} is {self.dtype(name)}; its format has {dtype}.")
         if (found := self.shape(name)) != shape:
             raise SetupError(f"The tensor {name} has shape {found}; config.json implies {shape}.")
-        self._claimed.add(name)
+        self._claimed[name] = parameters
 
     def read(self, name: str) -> Array:
         return self._tensor(name).read()
@@ -87,9 +99,20 @@ class Weights:
         tensor = self._tensor(name)
         return in_ranges(tensor.shape[0], math.prod(tensor.shape[1:]), tensor.read_rows)
 
+    def stacked_rows(self, name: str, first: int, count: int) -> Rows[Array]:
+        """Some rows of a tensor that stacks matrices, counted across them all."""
+        tensor = self._tensor(name)
+        matrices, rows, *row_shape = tensor.shape
+        flat = replace(tensor, shape=(matrices * rows, *row_shape))
+
+        def read(start: int, stop: int) -> Array:
+            return flat.read_rows(first + start, first + stop)
+
+        return in_ranges(count, math.prod(row_shape), read)
+
     def warn_of_unclaimed(self) -> None:
         """transformers also loads such a checkpoint, with a warning."""
-        left = self._tensors.keys() - self._claimed - self._ignored
+        left = self._tensors.keys() - self._claimed.keys() - self._ignored
         unused = [name for name in left if not _BUFFERS.search(name)]
         if unused:
             _log.warning(

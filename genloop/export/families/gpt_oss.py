@@ -6,9 +6,9 @@ from typing import Any
 import onnx_ir as ir
 
 from genloop.export.decoder import Decoder
+from genloop.export.experts.layouts import find_gpt_oss_experts
 from genloop.export.families import fields, llama
 from genloop.export.layers.attention import self_attention
-from genloop.export.layers.expert_weights import find_gpt_oss_matrices
 from genloop.export.layers.experts import ExpertsSpec, chosen_experts, router
 from genloop.export.network import Network
 
@@ -39,7 +39,7 @@ def experts(net: Network, x: ir.Value, layer: str, index: int) -> ir.Value:
         x,
         router(net, x, f"{layer}.mlp.router", count, bias=True),
         ExpertsSpec(count=count, chosen=config.num_experts_per_tok, size=size),
-        find_gpt_oss_matrices(net, module, count, size),
+        find_gpt_oss_experts(net, module, count, size),
         (gate_up_bias, down_bias),
         activation_alpha=float(config.swiglu_alpha),
         activation_beta=1.0,

@@ -2,16 +2,14 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import onnx_ir as ir
 
-from genloop.export.builder import CONTRIB
-from genloop.export.layers.expert_weights import Matrices, find_matrices
+from genloop.export.experts.layouts import Stack, find_experts
+from genloop.export.experts.operator import experts_node
 from genloop.export.layers.mlp import gated_mlp
 from genloop.export.network import Network
 from genloop.export.refusals import refuse
 from genloop.export.standard_attention import refuse_standard_graph
-from genloop.protocol.errors import SetupError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,8 +30,8 @@ def mixture_of_experts(net: Network, x: ir.Value, module: str, spec: ExpertsSpec
     if net.decoder.activation != "silu":
         refuse("hidden_act", net.decoder.activation, "silu in experts")
     logits = router(net, x, f"{module}.gate", spec.count)
-    matrices = find_matrices(net, f"{module}.experts", spec.count, spec.size)
-    routed = chosen_experts(net, x, logits, spec, matrices)
+    stacks = find_experts(net, f"{module}.experts", spec.count, spec.size)
+    routed = chosen_experts(net, x, logits, spec, stacks)
     if not spec.shared_size:
         return routed
     shared = gated_mlp(net, x, f"{module}.shared_expert", spec.shared_size)
@@ -53,7 +51,7 @@ def chosen_experts(
     x: ir.Value,
     logits: ir.Value,
     spec: ExpertsSpec,
-    matrices: tuple[Matrices, Matrices],
+    stacks: tuple[Stack, Stack],
     biases: tuple[ir.Value | None, ir.Value | None] = (None, None),
     **activation: float,
 ) -> ir.Value:
@@ -62,22 +60,17 @@ def chosen_experts(
         refuse_standard_graph("experts")
     if not 1 <= spec.chosen <= spec.count:
         refuse("num_experts_per_tok", spec.chosen, f"1 to {spec.count}, the number of experts")
-    if net.target.quantization:
-        raise SetupError("--quantize does not cover experts.")
-    inputs = []
-    for matrix, bias in zip(matrices, biases, strict=True):
-
-        def read(matrix: Matrices = matrix) -> np.ndarray:
-            return np.stack([matrix.read(expert) for expert in range(spec.count)])
-
-        inputs += [net.graph.weight(matrix.name, matrix.shape, read), bias]
-    return net.graph.op(
-        "MoE",
-        *(x, logits, *inputs),
-        domain=CONTRIB,
+    weights_each = sum(rows * width for _, rows, width in (stack.shape for stack in stacks))
+    net.weights.count_as_idle((spec.count - spec.chosen) * weights_each)
+    return experts_node(
+        net,
+        x,
+        logits,
+        stacks,
+        biases,
         k=spec.chosen,
         normalize_routing_weights=int(spec.renormalize),
         activation_type="swiglu",
-        swiglu_fusion=1,
+        swiglu_fusion=1,  # The gate's and the up projection's rows are interleaved.
         **{"activation_alpha": 1.0, "activation_beta": 0.0} | activation,
     )
