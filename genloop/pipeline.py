@@ -33,6 +33,7 @@ class Pipeline:
     ) -> None:
         self.has_failed = False
         """Whether its engine or one of its senders has failed. It must then be replaced."""
+        self.capacity = engine.worker_info.capacity
         self._engine = engine
         self._frontend = Frontend(
             tokenizer, engine, settings, profile, sender_count=sender_count, device_ids=device_ids

@@ -15,8 +15,8 @@ from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
 from genloop.repository import exports, source
-from genloop.repository.processors import check_processors
 from genloop.repository.scratch import flush, reserved, scratch_folder
+from genloop.repository.user_files import check_user_files
 
 
 def deploy(
@@ -46,7 +46,7 @@ def deploy(
     # This machine says nothing about the cluster's.
     settings = replace(settings, frontends=settings.frontends or 1)
     settings.check_device(target.device)
-    check_processors(settings.logits_processors)
+    check_user_files(settings)
     directory = directory.resolve()
     _check_empty(directory)
     progress(f"Fetching {model}")

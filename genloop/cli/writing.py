@@ -17,8 +17,8 @@ from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
 from genloop.repository import exports
 from genloop.repository.attach import attach as attach_model
-from genloop.repository.processors import check_processors
 from genloop.repository.scratch import reserved
+from genloop.repository.user_files import check_user_files
 
 # An attached model calls a graph that genloop did not export, and these settings need its own.
 AttachSettings = Annotated[
@@ -53,7 +53,7 @@ def export(
     precision = dtype.precision or choose_precision(kind, None, settings.gpus)
     target = Target(kind, precision, backend.value, quantize.quantization)
     settings.check_device(kind)
-    check_processors(settings.logits_processors)
+    check_user_files(settings)
     if step_only:
         _check_step_only(directory, settings, target, bundle)
     names = [] if step_only else [settings.name]
@@ -112,7 +112,7 @@ def attach(
     """Add a generation model beside STEP_MODEL, and change nothing else."""
     name = settings.name
     overrides = Overrides.parse(override or [])
-    check_processors(settings.logits_processors)
+    check_user_files(settings)
     if not directory.is_dir():
         raise SetupError(f"{directory} is not a folder. Give the repository that has {step_model}.")
     with reserved(directory, [name]):

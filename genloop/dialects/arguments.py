@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from genloop.device.arrays import to_host
+from genloop.dialects.defaults import NO_DEFAULTS, Defaults
 from genloop.dialects.messages import parse_messages
 from genloop.dialects.options import parse_options
 from genloop.protocol.errors import InvalidRequestError
@@ -20,9 +21,11 @@ def read_arguments(
     options: Mapping[str, object],
     stop_rules: tuple[StopRule, ...],
     streaming: bool,
+    defaults: Defaults = NO_DEFAULTS,
 ) -> Request:
     """Values may be NumPy's, so that a request's input tensors can be passed on as they are."""
     given = {name: _plain(value) for name, value in options.items() if value is not None}
+    given = {**defaults, **given}
     variables = given.pop("chat_template_kwargs", {})
     return_logits = bool(given.pop("return_logits", False))
     device_ids = bool(given.pop("device_ids", False))

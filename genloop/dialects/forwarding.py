@@ -40,7 +40,7 @@ def rows(tensors: Tensors, names: Collection[str]) -> list[inputs.Inputs]:
     ]
 
 
-def read_control(tensors: Tensors) -> inputs.Cancel | inputs.Probe | inputs.Describe | None:
+def read_control(tensors: Tensors) -> inputs.Control | None:
     if tensors.keys().isdisjoint(_CONTROLS):
         return None
     return inputs.read_control(rows(tensors, (*_CONTROLS, *PROMPTS))[0])

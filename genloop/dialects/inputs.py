@@ -8,9 +8,10 @@ from typing import Any
 from numpy.typing import NDArray
 
 from genloop.dialects import options
+from genloop.dialects.defaults import Defaults
 from genloop.dialects.messages import parse_messages
 from genloop.protocol.errors import InvalidRequestError
-from genloop.protocol.request import MAX_BAD_WORDS, UNLIMITED, Chat, Options, Request
+from genloop.protocol.request import MAX_BAD_WORDS, UNLIMITED, Chat, Options, Request, Tokenize
 from genloop.protocol.tensor import Signature, Tensor
 
 FLAG = Tensor("BOOL")
@@ -69,6 +70,9 @@ class Describe:
     """Asks for a `genloop.protocol.report.Report`."""
 
 
+Control = Cancel | Probe | Describe | Tokenize
+
+
 def read_values(signature: Signature, tensors: Mapping[str, NDArray[Any]]) -> Inputs:
     """Turn the signature's tensors into Python values. One of shape [1] becomes a scalar."""
     return {
@@ -113,12 +117,12 @@ def check_batch(tensors: Mapping[str, NDArray[Any]]) -> None:
             )
 
 
-def read_control(inputs: Inputs) -> Cancel | Probe | Describe | None:
+def read_control(inputs: Inputs) -> Control | None:
     """Return what a request asks for instead of a generation, or None if it is a generation."""
     if inputs.get("probe"):
         return Probe()
     if inputs.get("describe"):
-        return Describe()
+        return _read_tokenize(inputs) if inputs.keys() & _PROMPTS.keys() else Describe()
     if "cancel" not in inputs:
         return None
     if inputs.keys() & _PROMPTS.keys():
@@ -127,10 +131,22 @@ def read_control(inputs: Inputs) -> Cancel | Probe | Describe | None:
     return Cancel(inputs["cancel"][: _CANCEL_KEY_LENGTHS.stop])
 
 
+def _read_tokenize(inputs: Inputs) -> Tokenize:
+    """This is `describe` with a prompt. It needs no input that older configs and guards lack."""
+    prompt = _read_prompt(inputs)
+    given = _json_object("sampling_parameters", inputs.get("sampling_parameters", ""))
+    # A chat template writes its own special tokens.
+    flags = {"add_special_tokens": not isinstance(prompt, Chat), "return_token_strs": False}
+    for name in flags.keys() & _without_nulls(given).keys():
+        flags[name] = options.convert(name, given[name], bool)
+    return Tokenize(prompt, **flags)
+
+
 class OptionReader:
     """Reads the options of one request. What the rows of a batch share is parsed only once."""
 
-    def __init__(self, parameters: str) -> None:
+    def __init__(self, parameters: str, defaults: Defaults) -> None:
+        self.defaults = defaults
         self._parameters = _without_nulls(_json_object("the request's parameters", parameters))
         self._last_text: str | None = None
         self._last_options: dict[str, Any] = {}
@@ -168,20 +184,14 @@ def read_request(
 
     With `echoes`, an unstreamed answer to text or ids begins with its prompt by default.
     """
-    if len(inputs.keys() & _PROMPTS.keys()) != 1:
-        raise InvalidRequestError("give exactly one of text_input, input_ids and messages")
+    prompt = _read_prompt(inputs)
     key = inputs.get("cancel_key")
     if key is not None and len(key) not in _CANCEL_KEY_LENGTHS:
         raise InvalidRequestError("cancel_key must have 16 to 256 characters, and be random")
-    prompt: Any = inputs.get("text_input", inputs.get("input_ids"))
-    given = dict(given)
-    if "messages" in inputs:
-        variables = _json_object("chat_template_kwargs", inputs.get("chat_template_kwargs", ""))
-        prompt = Chat(parse_messages(_json("messages", inputs["messages"])), variables)
+    given = {**reader.defaults, **given}
+    if isinstance(prompt, Chat):
         given.setdefault("max_tokens", UNLIMITED)
         echoes = False
-    elif "chat_template_kwargs" in inputs:
-        raise InvalidRequestError("chat_template_kwargs needs messages")
     streaming = inputs.get("stream", options.convert("stream", given.pop("stream", False), bool))
     return Request(
         prompt=prompt,
@@ -190,6 +200,18 @@ def read_request(
         echo_prompt=not inputs.get("exclude_input_in_output", streaming or not echoes),
         cancel_key=key,
     )
+
+
+def _read_prompt(inputs: Inputs) -> str | list[int] | Chat:
+    if len(inputs.keys() & _PROMPTS.keys()) != 1:
+        raise InvalidRequestError("give exactly one of text_input, input_ids and messages")
+    if "messages" in inputs:
+        variables = _json_object("chat_template_kwargs", inputs.get("chat_template_kwargs", ""))
+        return Chat(parse_messages(_json("messages", inputs["messages"])), variables)
+    if "chat_template_kwargs" in inputs:
+        raise InvalidRequestError("chat_template_kwargs needs messages")
+    prompt: str | list[int] = inputs.get("text_input", inputs.get("input_ids"))
+    return prompt
 
 
 def fit_to_outputs(request: Request, outputs: Collection[str], scored: Collection[str]) -> Request:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from genloop.device.arrays import to_host, working_on
 from genloop.device.base import Array
-from genloop.dialects.inputs import IDS, STRINGS, Cancel, Describe, Probe
+from genloop.dialects.inputs import IDS, STRINGS, Control
 from genloop.protocol.request import Logprob, Output, Request
 from genloop.protocol.tensor import Signature, Tensor
 
@@ -37,7 +37,7 @@ class Reply(Protocol):
 class Call(NamedTuple):
     """What a client has asked for, and how to answer."""
 
-    action: list[Request] | Cancel | Probe | Describe
+    action: list[Request] | Control
     reply: Reply
 
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from numpy.typing import NDArray
 
 from genloop.dialects import trtllm, vllm
+from genloop.dialects.defaults import Defaults
 from genloop.dialects.outputs import Call
 from genloop.protocol.errors import SetupError
 from genloop.protocol.settings import Settings
@@ -25,7 +26,11 @@ class Dialect(Protocol):
     OUTPUTS: Signature
 
     def decode(
-        self, tensors: Mapping[str, NDArray[Any]], parameters: str, requested: Collection[str]
+        self,
+        tensors: Mapping[str, NDArray[Any]],
+        parameters: str,
+        requested: Collection[str],
+        defaults: Defaults,
     ) -> Call: ...
 
 

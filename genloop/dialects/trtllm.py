@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from genloop.device.base import Array
 from genloop.dialects import inputs, outputs
+from genloop.dialects.defaults import NO_DEFAULTS, Defaults
 from genloop.dialects.outputs import Call
 from genloop.dialects.structure import from_guide
 from genloop.protocol.errors import InvalidRequestError
@@ -73,7 +74,10 @@ INPUTS: Signature = {
 
 
 def decode(
-    tensors: Mapping[str, NDArray[Any]], parameters: str, requested: Collection[str]
+    tensors: Mapping[str, NDArray[Any]],
+    parameters: str,
+    requested: Collection[str],
+    defaults: Defaults = NO_DEFAULTS,
 ) -> Call:
     size = min(map(len, tensors.values()), default=1)
     if not size:
@@ -90,7 +94,7 @@ def decode(
     control = inputs.read_control(rows[0])
     if control:
         return Call(control, _Reply(outputs.wanted(OUTPUTS, asked, requested), [(0, 0)]))
-    reader = inputs.OptionReader(parameters)
+    reader = inputs.OptionReader(parameters, defaults)
     requests = [_request(row, reader) for row in rows]
     if any(request.options.logprobs is not None for request in requests):
         asked.append("logprobs")
@@ -116,8 +120,7 @@ def _request(values: inputs.Inputs, reader: inputs.OptionReader) -> Request:
     # TensorRT-LLM's defaults apply unless the client uses genloop's own options.
     if "sampling_parameters" not in values:
         given.setdefault("include_stop_str_in_output", True)
-        if not given.get("top_p"):
-            given |= {"top_p": 1} if given.get("top_k") else {"top_p": 1, "top_k": 1}
+        given = _with_top_p(given, reader.defaults)
     request = inputs.read_request(values, given, reader, echoes=False)
     if request.options.top_k == 1:  # In TensorRT-LLM this means greedy, even among tied tokens.
         request = replace(request, options=replace(request.options, temperature=0))
@@ -125,6 +128,18 @@ def _request(values: inputs.Inputs, reader: inputs.OptionReader) -> Request:
     if end is not None:
         request = replace(request, end_ids=() if end == -1 else (end,))
     return request
+
+
+def _with_top_p(given: dict[str, Any], defaults: Defaults) -> dict[str, Any]:
+    """To TensorRT-LLM a top_p of 0 is unset, and a request without it or a top_k is greedy."""
+    if given.get("top_p"):
+        return given
+    # The checkpoint's way of sampling replaces that default, unless the request has spelled it out.
+    is_left_open = given.keys().isdisjoint(("top_k", "top_p"))
+    samples_by_default = not defaults.keys().isdisjoint(("temperature", "top_k", "top_p"))
+    if given.get("top_k") or (is_left_open and samples_by_default):
+        return given | {"top_p": defaults.get("top_p", 1)}
+    return given | {"top_p": 1, "top_k": 1}
 
 
 class _Reply:

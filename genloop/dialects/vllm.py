@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from genloop.device.arrays import to_host
 from genloop.device.base import Array
 from genloop.dialects import inputs, outputs
+from genloop.dialects.defaults import NO_DEFAULTS, Defaults
 from genloop.dialects.outputs import Call
 from genloop.protocol.request import Output
 from genloop.protocol.tensor import Signature, Tensor
@@ -34,7 +35,10 @@ _NO_IDS = np.empty(0, np.int32)
 
 
 def decode(
-    tensors: Mapping[str, NDArray[Any]], parameters: str, requested: Collection[str]
+    tensors: Mapping[str, NDArray[Any]],
+    parameters: str,
+    requested: Collection[str],
+    defaults: Defaults = NO_DEFAULTS,
 ) -> Call:
     """Read a request. `parameters` is the JSON of the parameters that Triton keeps beside it."""
     values = inputs.read_values(INPUTS, tensors)
@@ -42,7 +46,7 @@ def decode(
     control = inputs.read_control(values)
     if control:
         return Call(control, _Reply(outputs.wanted(OUTPUTS, asked, requested)))
-    reader = inputs.OptionReader(parameters)
+    reader = inputs.OptionReader(parameters, defaults)
     request = inputs.read_request(values, reader.given(values), reader, echoes=True)
     if request.options.logprobs is not None:
         asked.append("logprobs")

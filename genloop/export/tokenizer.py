@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer, and what its configs say about any model that uses it."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,7 @@ import transformers
 
 from genloop.export.files import optional_json, with_plain_json
 from genloop.protocol.errors import SetupError
-from genloop.protocol.manifest import TOKENIZER_FILE, GenerationManifest
+from genloop.protocol.manifest import GENERATION_CONFIG_FILE, TOKENIZER_FILE, GenerationManifest
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
 _JSON_FILES = (
@@ -20,13 +21,15 @@ _JSON_FILES = (
 
 
 def save_tokenizer(source: Path, destination: Path) -> GenerationManifest:
-    """Write the tokenizer and its chat templates, and say which ids start and end a text."""
+    """Write the tokenizer, chat templates and sampling defaults. Returns the start and end ids."""
     # With no files at all, transformers would return an empty tokenizer without a word.
     if not _vocabulary_files(source):
         raise SetupError(f"{source} has no tokenizer: none of {', '.join(_VOCABULARY_FILES)}.")
     with with_plain_json(source, _JSON_FILES) as plain:
         tokenizer = _load(plain, source)
         tokenizer.save_pretrained((destination / TOKENIZER_FILE).parent)
+    generation_config = optional_json(source / "generation_config.json")
+    (destination / GENERATION_CONFIG_FILE).write_text(json.dumps(generation_config, indent=2))
     start_ids = _special_ids(source, tokenizer, "bos_token_id")
     end_ids = _special_ids(source, tokenizer, "eos_token_id")
     return GenerationManifest(

@@ -29,7 +29,7 @@ from genloop.protocol.settings import Settings
 from genloop.repository import exports, source
 from genloop.repository.cache import Progress, cached_export
 from genloop.repository.onnx_file import host_onnx_file, host_standard_export
-from genloop.repository.processors import add_processors, check_processors
+from genloop.repository.user_files import add_user_files, check_user_files
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,9 @@ def checkpoint_to_export(
 
 
 def make_repository(folder: Path, served: Served, device: DeviceKind, progress: Progress) -> None:
-    check_processors(served.settings.logits_processors)
+    check_user_files(served.settings)
     _write_models(folder, served, device, progress)
-    add_processors(folder, served.settings)
+    add_user_files(folder, served.settings)
 
 
 def _write_models(folder: Path, served: Served, device: DeviceKind, progress: Progress) -> None:

@@ -15,6 +15,7 @@ MANIFEST_FILE = "genloop.json"
 GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"
 TOKENIZER_FILE = "tokenizer/tokenizer.json"
+GENERATION_CONFIG_FILE = "tokenizer/generation_config.json"
 
 DeviceKind = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "fp16", "bf16"]

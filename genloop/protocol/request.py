@@ -166,6 +166,15 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
+class Tokenize:
+    """Asks for the token ids of a text or a chat, or for the text of token ids."""
+
+    prompt: str | list[int] | Chat
+    add_special_tokens: bool
+    return_token_strs: bool
+
+
+@dataclass(frozen=True, slots=True)
 class Logprob:
     """A token's log probability after any logits processors, and before any option changed it."""
 

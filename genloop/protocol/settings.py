@@ -26,6 +26,7 @@ from genloop.protocol.limits import MAX_DRAFT_TOKENS, NGRAM, Limits
 from genloop.protocol.manifest import DeviceKind
 
 DialectName = Literal["vllm", "trtllm"]
+GenerationConfig = Literal["vllm", "auto"]
 SampleIn = Literal["step_model", "generation_model"]
 
 MAX_FRONTENDS = 16
@@ -97,6 +98,22 @@ class Settings:
     # In a config, each file is a copy in the model's version folder. A step model that samples
     # has the same parameter and its own copies, since the processors run where the worker does.
     logits_processors: Annotated[tuple[str, ...], processors.SETTING] = ()
+
+    generation_config: Annotated[
+        GenerationConfig,
+        Setting(
+            one_of(GenerationConfig),
+            "Whose sampling defaults: vLLM's, or with auto those in generation_config.json.",
+        ),
+    ] = "vllm"
+
+    # It replaces the template in the model's tokenizer folder.
+    chat_template: Annotated[
+        str | None,
+        Setting(
+            text("FILE"), "A Jinja template in place of the checkpoint's.", has_parameter=False
+        ),
+    ] = None
 
     # These are parameters of whichever model holds the cache, usually the step model.
     limits: Limits = Limits()

@@ -15,7 +15,7 @@ from genloop.protocol.settings import Settings
 from genloop.repository import configs, source
 from genloop.repository.bundle import bundle_packages
 from genloop.repository.exports import VERSION, staging, write_source
-from genloop.repository.processors import add_processors
+from genloop.repository.user_files import add_user_files
 from genloop.text.tokenizer import Tokenizer
 
 
@@ -63,7 +63,7 @@ def attach(
             settings, [step_name], device, parameters, gpus_of(config)[:1]
         )
         (version.parent / CONFIG_FILE).write_text(text, "utf-8")
-        add_processors(staged, settings)
+        add_user_files(staged, settings)
         if bundle:
             bundle_packages(version, device, "text", "configs")
     return convention

@@ -22,9 +22,9 @@ from genloop.protocol.settings import GENERATOR_FOLDER, Settings
 from genloop.repository import configs
 from genloop.repository.bundle import bundle_packages
 from genloop.repository.frontends import frontends_for_this_machine
-from genloop.repository.processors import add_processors
 from genloop.repository.scratch import flush, scratch_folder
 from genloop.repository.source import fetch, needs_export_extra
+from genloop.repository.user_files import add_user_files
 from genloop.text.tokenizer import check_same_tokens
 
 VERSION = "1"
@@ -118,7 +118,7 @@ def export_repository(
         raise SetupError(f"{old_draft} would load, and never be called. Remove it first.")
     with staging(folder) as staged:
         write_models(checkpoint, staged, settings, target, progress)
-        add_processors(staged, settings)
+        add_user_files(staged, settings)
         generation, step = _version_folders(staged, settings)
         if bundle and settings.in_process:
             bundle_packages(generation, target.device, "text", "graph")
@@ -144,7 +144,7 @@ def export_step_model(
     """
     with staging(folder) as staged:
         write_models(checkpoint, staged, settings, target, progress)
-        add_processors(staged, settings)
+        add_user_files(staged, settings)
         generation, step = _version_folders(staged, settings)
         (generation / "model.py").unlink()
         (generation.parent / CONFIG_FILE).rename(generation / CONFIG_FILE)

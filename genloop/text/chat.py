@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from genloop.text.sandbox import Template
 
 TEMPLATE_FILE = "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _CONFIG_FILE = "tokenizer_config.json"
 

@@ -10,6 +10,7 @@ import tokenizers
 
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import (
+    GENERATION_CONFIG_FILE,
     TOKENIZER_FILE,
     GenerationManifest,
     read_manifest,
@@ -45,6 +46,7 @@ class Tokenizer:
         start_id: int | None,
         end_ids: tuple[int, ...],
         template: ChatTemplate | None = None,
+        generation_config: bytes | None = None,
     ) -> None:
         # Some checkpoints ship with these switched on, which would silently alter prompts.
         backend.no_truncation()
@@ -60,6 +62,8 @@ class Tokenizer:
         self.size: int = backend.get_vocab_size(with_added_tokens=False)
         self.start_id = start_id
         self.end_ids = end_ids
+        self.generation_config = generation_config
+        """The checkpoint's generation_config.json. An older export lacks it."""
         self.render = (template or ChatTemplate()).bind(backend).render
         self.text_of = functools.lru_cache(maxsize=1 << 16)(self._text_of)
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -68,7 +72,10 @@ class Tokenizer:
     def load(cls, folder: Path) -> Self:
         manifest = read_manifest(folder, GenerationManifest)
         path = require_file(folder, TOKENIZER_FILE)
-        return cls(_read(path), manifest.start_id, manifest.end_ids, ChatTemplate.load(path.parent))
+        template = ChatTemplate.load(path.parent)
+        config = folder / GENERATION_CONFIG_FILE
+        generation_config = config.read_bytes() if config.exists() else None
+        return cls(_read(path), manifest.start_id, manifest.end_ids, template, generation_config)
 
     @classmethod
     def for_step_model(cls, folder: Path, end_ids: tuple[int, ...]) -> Self:

@@ -1,5 +1,6 @@
 """The decoupled Triton model that clients call: a `Generator` behind the tensors of a dialect."""
 
+import functools
 import gc
 from typing import Any
 
@@ -9,8 +10,9 @@ from genloop.dialects.inputs import Cancel, Describe, Probe
 from genloop.dialects.outputs import Call, Reply
 from genloop.dialects.registry import dialect_named
 from genloop.frontend.frontend import as_refusal
+from genloop.frontend.tokenizing import TokenizingQueue
 from genloop.protocol.errors import GenloopError, SetupError
-from genloop.protocol.request import FinishReason, Request
+from genloop.protocol.request import FinishReason, Request, Tokenize
 from genloop.triton.generator import Generator
 from genloop.triton.instance import loading
 from genloop.triton.siblings import Siblings
@@ -25,6 +27,7 @@ class GenerationModel:
                 raise SetupError(f"{instance.name} must be decoupled in its config.")
             self._generator = Generator(args)
             self._dialect = dialect_named(self._generator.settings.dialect)
+            self._tokenizing = TokenizingQueue()
             self._siblings: Siblings | None = None
             if instance.has_frontend and instance.frontends > 1:
                 self._siblings = Siblings(instance, self._generator.cancel)
@@ -36,7 +39,10 @@ class GenerationModel:
             stream = ResponseStream(request)
             try:
                 requested = request.requested_output_names()
-                call = self._dialect.decode(stream.inputs, request.parameters(), requested)
+                defaults = self._generator.sampling_defaults
+                call = self._dialect.decode(
+                    stream.inputs, request.parameters(), requested, defaults
+                )
                 # The inputs lie in shared memory, which a queued request should not hold.
                 stream.inputs.clear()
                 self._dispatch(call, stream)
@@ -50,6 +56,7 @@ class GenerationModel:
     def finalize(self) -> None:
         if self._siblings:
             self._siblings.close()
+        self._tokenizing.close()
         self._generator.finalize()
 
     def _refuse(self, stream: ResponseStream, error: BaseException) -> None:
@@ -72,6 +79,8 @@ class GenerationModel:
                 sink.answer(report.decode(), FinishReason.STOP)
             case Probe():
                 self._probe(sink)
+            case Tokenize():
+                self._tokenizing.submit(functools.partial(self._tokenize, call.action, sink))
 
     def _generate(self, requests: list[Request], reply: Reply, stream: ResponseStream) -> None:
         sequences = sum(request.options.n for request in requests)
@@ -80,6 +89,12 @@ class GenerationModel:
         for key in filter(None, (request.cancel_key for request in requests)):
             if self._siblings and self._siblings.have_cancelled(key):
                 self._generator.cancel(key)
+
+    def _tokenize(self, request: Tokenize, sink: StreamSink) -> None:
+        try:
+            sink.answer(self._generator.tokenize(request), FinishReason.STOP)
+        except BaseException as error:  # A panic in the tokenizer's Rust code is no Exception.
+            sink.fail(as_refusal(error))
 
     def _probe(self, sink: StreamSink) -> None:
         """A probe's errors are not counted among the outcomes of requests."""

@@ -10,14 +10,16 @@ from typing import Any
 
 from genloop.device.choice import open_device
 from genloop.dialects.arguments import checked_stop_rules, read_arguments
+from genloop.dialects.defaults import NO_DEFAULTS, Defaults, read_defaults
 from genloop.engine.stats import Stats
 from genloop.frontend.sender import Sink
+from genloop.frontend.tokenizing import tokenize
 from genloop.ipc.client import RemoteEngineSite
 from genloop.ipc.server import EngineServer
 from genloop.protocol.errors import GenloopError, InvalidRequestError, SetupError
 from genloop.protocol.messages import EngineSite
 from genloop.protocol.report import Report
-from genloop.protocol.request import Output, Request, StopRule
+from genloop.protocol.request import Output, Request, StopRule, Tokenize
 from genloop.triton.async_sink import AsyncSink
 from genloop.triton.engine_site import LocalEngineSite
 from genloop.triton.generator_setup import Setup, own_setup, setup_for
@@ -64,6 +66,9 @@ class Generator:
                 raise SetupError("Give Generator the name of the model that it generates with.")
             else:
                 setup = own_setup(instance)
+            self._defaults = NO_DEFAULTS
+            if setup.settings.generation_config == "auto":
+                self._defaults = read_defaults(setup.tokenizer.generation_config)
             self._start_parts(setup)
         self.settings = setup.settings
         self._tokenizer = setup.tokenizer
@@ -79,14 +84,16 @@ class Generator:
         The request starts with the iteration, and stops when that is left or its task is cancelled.
         """
         rules = self._stop_rules + checked_stop_rules(stop_rules)
-        return self._outputs(read_arguments(prompt, options, rules, streaming=True))
+        return self._outputs(
+            read_arguments(prompt, options, rules, streaming=True, defaults=self._defaults)
+        )
 
     async def generate(
         self, prompt: object, *, stop_rules: Iterable[StopRule] = (), **options: object
     ) -> Output:
         """The whole output at once. It takes the same arguments as `stream`."""
         rules = self._stop_rules + checked_stop_rules(stop_rules)
-        request = read_arguments(prompt, options, rules, streaming=False)
+        request = read_arguments(prompt, options, rules, streaming=False, defaults=self._defaults)
         if request.options.n > 1:
             raise InvalidRequestError("generate returns one output, so n must be 1")
         async with contextlib.aclosing(self._outputs(request)) as outputs:
@@ -115,8 +122,15 @@ class Generator:
             part.close()
         exit_soon()
 
-    # genloop's own generation model uses the next five. They need no event loop, since the sender
+    # genloop's own generation model uses the next seven. They need no event loop, since the sender
     # threads call its sink directly. They are not part of the public interface.
+
+    @property
+    def sampling_defaults(self) -> Defaults:
+        return self._defaults
+
+    def tokenize(self, request: Tokenize) -> str:
+        return tokenize(request, self._tokenizer, self._frontend_service().pipeline().capacity)
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         """Accept all and end `sink` in due course, or raise and leave `sink` untouched."""
