@@ -14,6 +14,7 @@ from genloop.export.network import Network, stored_name
 from genloop.export.operators import CudaOperators, FusedOperators, Operators, StandardOperators
 from genloop.export.saving import Progress
 from genloop.export.standard_attention import StandardAttention
+from genloop.export.state import RecurrentState
 from genloop.export.weights import Weights
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import Precision, StepManifest, Target
@@ -46,7 +47,8 @@ class StepGraph:
         )
         self._graph = Builder(self.manifest.precision, target.standard)
         net = self._build(target)
-        self.manifest = replace(self.manifest, parameters=weights.count)
+        states = tuple(net.state.tensors)
+        self.manifest = replace(self.manifest, parameters=weights.count, state_tensors=states)
         caches = tuple(net.attention.caches)
         if not target.standard and caches != self.manifest.caches:
             self.manifest = replace(self.manifest, cache_tensors=caches)
@@ -103,6 +105,7 @@ class StepGraph:
             graph=graph,
             operators=operators,
             attention=attention_kind(graph, decoder, operators),
+            state=RecurrentState(graph, self.manifest.precision),
             embedding_name=self._embedding_name,
             head_name=self._head_name,
         )

@@ -8,6 +8,7 @@ from genloop.export.attention import Attention
 from genloop.export.builder import Builder
 from genloop.export.decoder import Decoder
 from genloop.export.operators import Operators
+from genloop.export.state import RecurrentState
 from genloop.export.weights import Weights
 from genloop.protocol.manifest import Target
 
@@ -36,6 +37,7 @@ class Network:
     graph: Builder
     operators: Operators
     attention: Attention
+    state: RecurrentState
     embedding_name: str
     head_name: str
     """The stored names of the two matrices, which are the same if they are tied."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from genloop.export.decoder import Decoder
-from genloop.export.families import gpt2, gpt_oss, llama, mistral, mixtral, qwen, qwen3_moe
+from genloop.export.families import gpt2, gpt_oss, llama, mistral, mixtral, qwen, qwen3_5, qwen3_moe
 
 FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "gpt2": gpt2.describe,
@@ -19,5 +19,9 @@ FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "mixtral": mixtral.describe,
     "qwen2": qwen.describe_qwen2,
     "qwen3": qwen.describe_qwen3,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_moe": qwen3_5.describe_moe,
+    "qwen3_5_moe_text": qwen3_5.describe_moe,
+    "qwen3_5_text": qwen3_5.describe,
     "qwen3_moe": qwen3_moe.describe,
 }
