@@ -6,7 +6,7 @@ import functools
 import hmac
 import reprlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from typing import Any
 
 from starlette.applications import Starlette
@@ -17,15 +17,19 @@ from starlette.routing import Route
 
 from genloop.client.channel import AsyncChannel
 from genloop.client.inspection import probe
+from genloop.gateway.answers import Answer
 from genloop.gateway.bodies import BodyReader
 from genloop.gateway.errors import ApiError, as_api_error
 from genloop.gateway.exchange import Exchange, json_response
 from genloop.gateway.keys import UnknownKeys
+from genloop.gateway.openai_bodies import read_chat_completion, read_completion
 from genloop.gateway.pacing import Pacer
-from genloop.gateway.requests import Task, read_task
 from genloop.protocol.errors import GenloopError, InvalidRequestError
 
 _PROBE_SECONDS = 60
+
+Reader = Callable[[dict[str, Any], str, UnknownKeys], Answer]
+"""Reads a route's body, given the name of its model."""
 
 
 class Gateway:
@@ -43,8 +47,8 @@ class Gateway:
                 Route("/health", self._health),
                 Route("/v1/models", self._models),
                 Route("/v1/models/{model:path}", self._models),
-                Route("/v1/completions", self._complete, methods=["POST"]),
-                Route("/v1/chat/completions", self._complete, methods=["POST"]),
+                self._generating("/v1/completions", read_completion),
+                self._generating("/v1/chat/completions", read_chat_completion),
             ],
             exception_handlers=dict.fromkeys((ApiError, GenloopError, HTTPException), _refuse),
             lifespan=self._lifespan,
@@ -77,16 +81,19 @@ class Gateway:
             {"object": "list", "data": [{"id": n, **about} for n in self._channels]}
         )
 
-    async def _complete(self, request: Request) -> Response:
-        self._authorize(request)
-        is_chat = request.scope["path"].endswith("/chat/completions")
-        task = await self._bodies.read(request, functools.partial(self._read_task, is_chat))
-        return Exchange(self._channels[task.model], task, request.state.connection, self._pacer)
+    def _generating(self, path: str, reader: Reader) -> Route:
+        return Route(path, functools.partial(self._generate, reader), methods=["POST"])
 
-    def _read_task(self, is_chat: bool, body: dict[str, Any]) -> Task:
+    async def _generate(self, reader: Reader, request: Request) -> Response:
+        self._authorize(request)
+        answer = await self._bodies.read(request, functools.partial(self._read_body, reader))
+        channel = self._channels[answer.task.model]
+        return Exchange(channel, answer, request.state.connection, self._pacer)
+
+    def _read_body(self, reader: Reader, body: dict[str, Any]) -> Answer:
         model = self._model(body.get("model"))
         try:
-            return read_task(body, model, is_chat, self._unknown_keys)
+            return reader(body, model, self._unknown_keys)
         except InvalidRequestError as error:
             raise as_api_error(error, body) from None
 

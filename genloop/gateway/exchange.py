@@ -13,11 +13,10 @@ from starlette.types import Receive, Scope, Send
 from genloop.client import Chunk
 from genloop.client.channel import AsyncChannel
 from genloop.client.exchange import Event
-from genloop.gateway.answers import StreamedAnswer, WholeAnswer, event, to_json
+from genloop.gateway.answers import Answer, StreamedAnswer, WholeAnswer, to_json
 from genloop.gateway.connections import Connection
 from genloop.gateway.errors import as_api_error
 from genloop.gateway.pacing import Pacer
-from genloop.gateway.requests import Task
 from genloop.protocol.errors import GenloopError
 
 # After a write of this size, other requests get a turn.
@@ -47,17 +46,19 @@ class Exchange(Response):
     """
 
     def __init__(
-        self, channel: AsyncChannel, task: Task, connection: Connection, pacer: Pacer
+        self, channel: AsyncChannel, answer: Answer, connection: Connection, pacer: Pacer
     ) -> None:
         super().__init__()
         self._channel = channel
-        self._task = task
+        self._task = answer.task
         self._connection = connection
         self._pacer = pacer
-        self._answer = StreamedAnswer(task) if task.stream else WholeAnswer(task)
+        self._answer = answer
         self._output: deque[bytes | bytearray] = deque()
-        self._unstarted = set(range(len(task.questions)))  # The prompts that have no chunk yet.
-        self._unfinished = len(task.questions)
+        self._unstarted = set(
+            range(len(answer.task.questions))
+        )  # The prompts that have no chunk yet.
+        self._unfinished = len(answer.task.questions)
         self._error: GenloopError | None = None
         self._changed = asyncio.Event()
         self._is_held = False
@@ -85,11 +86,12 @@ class Exchange(Response):
                     await asyncio.sleep(0)
                 if isinstance(self._answer, StreamedAnswer):
                     await self._send_events(self._answer, scope, send)
-                else:
+                elif isinstance(self._answer, WholeAnswer):
                     await self._send_whole(self._answer, send)
         except GenloopError as error:
             failure = as_api_error(error, self._task.keys)
-            await json_response(failure.body, failure.status)(scope, receive, send)
+            body = self._answer.error_body(failure)
+            await json_response(body, failure.status)(scope, receive, send)
 
     def _on_event(self, prompt: int, news: Event) -> None:
         if self._error:
@@ -149,10 +151,9 @@ class Exchange(Response):
                 self._is_caught_up = False
         self._output.append(answer.take_events())
         if self._error:
-            self._output.append(event(to_json(as_api_error(self._error, self._task.keys).body)))
-        elif self._task.usage_at_end:
-            self._output.append(answer.usage_event())
-        self._output.append(event("[DONE]"))
+            self._output.append(answer.failure(as_api_error(self._error, self._task.keys)))
+        else:
+            self._output.append(answer.ending())
         await self._flush(send, is_last=True)
 
     async def _flush(self, send: Send, is_last: bool) -> None:

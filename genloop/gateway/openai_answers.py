@@ -1,0 +1,227 @@
+"""The answers of OpenAI's two completion routes."""
+
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from json.encoder import encode_basestring_ascii as quoted
+from typing import Any, NamedTuple
+
+from genloop.client import Chunk
+from genloop.gateway.answers import (
+    Json,
+    StreamedAnswer,
+    StreamedChat,
+    Usage,
+    WholeAnswer,
+    WholeChat,
+    event,
+    to_json,
+)
+from genloop.gateway.errors import ApiError
+from genloop.gateway.events import ChatEvent, Finish, Logprobs
+from genloop.gateway.offsets import REPLACEMENT, TextOffsets
+from genloop.gateway.requests import Task
+from genloop.protocol.chat import TextDelta
+from genloop.protocol.request import Logprob
+
+_DONE = event("[DONE]")
+
+LogprobLists = dict[str, list[Any]]
+
+
+class UsageOptions(NamedTuple):
+    """Where a stream reports its usage."""
+
+    at_end: bool
+    throughout: bool
+
+
+class _Stream(StreamedAnswer):
+    """What the two routes' streams share."""
+
+    def __init__(self, task: Task, head: str, usage: UsageOptions) -> None:
+        super().__init__(task)
+        self._head = head
+        self._usage_options = usage
+        self._started: set[int] = set()
+
+    def ending(self) -> bytes:
+        if not self._usage_options.at_end:
+            return _DONE
+        return event(f'{self._head},"choices":[],"usage":{_usage(self.usage)}}}') + _DONE
+
+    def failure(self, error: ApiError) -> bytes:
+        return event(to_json(error.body)) + _DONE
+
+    def _event(self, index: int, reason: str | None, logprobs: Json | None, text: str) -> bytes:
+        # This runs for every token, so it fills in a template and builds no objects.
+        reason = f'"{reason}"' if reason else "null"
+        scores = "null" if logprobs is None else to_json(logprobs)
+        if self._usage_options.throughout:
+            usage = f',"usage":{_usage(self.usage)}'
+        else:
+            usage = ',"usage":null' if self._usage_options.at_end else ""
+        choice = f'{{"index":{index},"finish_reason":{reason},"logprobs":{scores},{text}}}'
+        return f'data: {self._head},"choices":[{choice}]{usage}}}\n\n'.encode()
+
+
+class _Whole(WholeAnswer):
+    """What the two routes' whole answers share."""
+
+    def __init__(self, task: Task, head: str) -> None:
+        super().__init__(task)
+        self._head = head
+        self._choices: dict[int, str] = {}
+        # For each choice and each list of its logprobs, the JSON of the items so far.
+        self._lists: dict[int, dict[str, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
+
+    def pieces(self) -> Iterator[bytes | bytearray]:
+        yield f'{self._head},"choices":['.encode()
+        for index, choice in sorted(self._choices.items()):
+            yield f'{"," if index else ""}{choice},"logprobs":'.encode()
+            lists = self._lists[index]
+            for number, (name, items) in enumerate(lists.items()):
+                yield f'{"," if number else "{"}"{name}":['.encode()
+                yield items
+                yield b"]"
+            yield b"}}" if lists else b"null}"
+        yield f'],"usage":{_usage(self.usage)}}}'.encode()
+
+    def _keep_logprobs(self, index: int, lists: LogprobLists) -> None:
+        for name, items in lists.items():
+            encoded = self._lists[index][name]
+            if encoded and items:
+                encoded += b","
+            encoded += to_json(items)[1:-1].encode()
+
+    def _finish(self, index: int, reason: str, fields: Json) -> None:
+        self._choices[index] = _left_open({"index": index, "finish_reason": reason} | fields)
+
+
+class StreamedCompletion(_Stream):
+    def __init__(self, task: Task, echoes: list[str], usage: UsageOptions) -> None:
+        """`echoes` has, for each prompt, the text that goes before its completions."""
+        super().__init__(task, _head(task, "cmpl", "text_completion"), usage)
+        self._echoes = echoes
+        self._offsets: dict[int, TextOffsets] = defaultdict(lambda: TextOffsets(task.stop))
+
+    def encode_chunk(self, index: int, chunk: Chunk) -> bytes:
+        text = chunk.text
+        if index not in self._started:
+            self._started.add(index)
+            text = self._echoes[index // self.task.n] + text
+        logprobs = None if chunk.logprobs is None else _text_logprobs(self._offsets[index], chunk)
+        return self._event(index, chunk.finish_reason, logprobs, f'"text":{quoted(text)}')
+
+
+class WholeCompletion(_Whole):
+    def __init__(self, task: Task, echoes: list[str]) -> None:
+        super().__init__(task, _head(task, "cmpl", "text_completion"))
+        self._echoes = echoes
+        self._offsets: dict[int, TextOffsets] = defaultdict(lambda: TextOffsets(task.stop))
+        self._texts: dict[int, list[str]] = defaultdict(list)
+
+    def keep_chunk(self, index: int, chunk: Chunk) -> None:
+        self._texts[index].append(chunk.text)
+        if chunk.logprobs is not None:
+            self._keep_logprobs(index, _text_logprobs(self._offsets[index], chunk))
+        if chunk.finish_reason:
+            text = self._echoes[index // self.task.n] + "".join(self._texts.pop(index))
+            self._finish(index, chunk.finish_reason, {"text": text})
+
+
+class StreamedChatCompletion(_Stream, StreamedChat):
+    def __init__(self, task: Task, usage: UsageOptions) -> None:
+        super().__init__(task, _head(task, "chatcmpl", "chat.completion.chunk"), usage)
+
+    def encode(self, index: int, events: list[ChatEvent]) -> bytes:
+        text = ""
+        reason = None
+        logprobs = None
+        for each in events:
+            if isinstance(each, TextDelta):
+                text += each.text
+            elif isinstance(each, Logprobs):
+                logprobs = _chat_logprobs(each)
+            elif isinstance(each, Finish):
+                reason = each.reason
+        role = ""
+        if index not in self._started:
+            self._started.add(index)
+            role = '"role":"assistant",'
+        return self._event(index, reason, logprobs, f'"delta":{{{role}"content":{quoted(text)}}}')
+
+
+class WholeChatCompletion(_Whole, WholeChat):
+    def __init__(self, task: Task) -> None:
+        super().__init__(task, _head(task, "chatcmpl", "chat.completion"))
+        self._texts: dict[int, list[str]] = defaultdict(list)
+
+    def keep(self, index: int, events: list[ChatEvent]) -> None:
+        for each in events:
+            if isinstance(each, TextDelta):
+                self._texts[index].append(each.text)
+            elif isinstance(each, Logprobs):
+                self._keep_logprobs(index, _chat_logprobs(each))
+            elif isinstance(each, Finish):
+                message = {"role": "assistant", "content": "".join(self._texts.pop(index, ()))}
+                self._finish(index, each.reason, {"message": message})
+
+
+def _head(task: Task, id_prefix: str, kind: str) -> str:
+    """The start of every JSON object of an answer."""
+    fields = {
+        "id": f"{id_prefix}-{secrets.token_hex(12)}",
+        "created": int(time.time()),
+        "model": task.model,
+        "object": kind,
+    }
+    return _left_open(fields)
+
+
+def _usage(usage: Usage) -> str:
+    fields = {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.output_tokens,
+        "total_tokens": usage.prompt_tokens + usage.output_tokens,
+    }
+    return to_json(fields)
+
+
+def _text_logprobs(offsets: TextOffsets, chunk: Chunk) -> LogprobLists:
+    is_last = chunk.finish_reason is not None
+    placed = offsets.place(chunk.text, chunk.logprobs or [], is_last)
+    return {
+        "tokens": [token.text for token, _ in placed],
+        "token_logprobs": [token.logprob for token, _ in placed],
+        "top_logprobs": [
+            {each.text: each.logprob for each in (*token.top, token)} for token, _ in placed
+        ],
+        "text_offset": [offset for _, offset in placed],
+    }
+
+
+def _chat_logprobs(logprobs: Logprobs) -> LogprobLists:
+    return {"content": [_chat_entry(token) for token in logprobs.tokens]}
+
+
+def _left_open(fields: Json) -> str:
+    """The JSON of an object without its closing brace, so that more fields can follow."""
+    return to_json(fields)[:-1]
+
+
+def _chat_entry(chosen: Logprob) -> Json:
+    entry = _chat_token(chosen)
+    entry["top_logprobs"] = [_chat_token(token) for token in chosen.top]
+    return entry
+
+
+def _chat_token(token: Logprob) -> Json:
+    if token.bytes is not None:
+        data = list(token.bytes)
+    elif REPLACEMENT in token.text:
+        data = None  # An older model does not say which part of a character the token is.
+    else:
+        data = list(token.text.encode())
+    return {"token": token.text, "logprob": token.logprob, "bytes": data}
