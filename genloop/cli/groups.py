@@ -15,7 +15,7 @@ from typing import Annotated, Any, get_args, get_origin
 from typer import Option
 from typer.models import OptionInfo
 
-from genloop.protocol.declaration import SWITCH, Setting, flag_of, setting_of, spell
+from genloop.protocol.declaration import Setting, flag_of, setting_of, spell
 
 
 class Only:
@@ -91,9 +91,10 @@ def _flag_of_setting(name: str, setting: Setting, default: object) -> inspect.Pa
     if setting.repeated_flag:
         repeated = Option(setting.repeated_flag, metavar=kind.metavar, help=setting.help)
         return _parameter(name, Annotated[list[str] | None, repeated], None)
-    if kind is SWITCH:
-        spelling = f"{flag}/--no-{flag.removeprefix('--')}" if default else flag
-        return _parameter(name, Annotated[bool, Option(spelling, help=setting.help)], default)
+    if kind.type is bool:
+        spelling = flag if default is False else f"{flag}/--no-{flag.removeprefix('--')}"
+        option = Option(spelling, help=setting.help)
+        return _parameter(name, Annotated[bool | None, option], default)
     # typer hands over the text, so that a flag is parsed just as its config parameter is.
     text_type: Any = enum.StrEnum(name, kind.choices) if kind.choices else str
     option = Option(flag, metavar=kind.metavar, help=setting.help)

@@ -49,7 +49,8 @@ class EngineCore:
         self._settings = settings
         self._speculator = speculator
         self._stats = stats
-        self._scheduler = Scheduler(worker.capacity, settings.prefix_cache and worker.is_paged)
+        prefix_cache = worker.is_paged and settings.uses_prefix_cache(worker.capacity)
+        self._scheduler = Scheduler(worker.capacity, prefix_cache)
         self._grammars = GrammarTracker()
         self._pacer = Pacer(worker.max_steps)
         self._budget = PromptBudget(worker.capacity.prefill_tokens, settings.step_latency)

@@ -23,6 +23,7 @@ MAX_DRAFTING_STREAMS = 32
 """In a larger batch the host is the bottleneck, and drafts only add to its work."""
 NGRAM = "ngram"
 """The value of `speculate` that drafts from the text itself. Any other names a draft model."""
+RECURRENT_LIMIT = "the model has a recurrent state, which cannot be shared or rolled back"
 
 _DRAFT_CACHE_PERCENT = 15
 _MAIN_CACHE_PERCENT = 60

@@ -22,7 +22,7 @@ from genloop.protocol.declaration import (
     whole_number,
 )
 from genloop.protocol.errors import OverloadedError, SetupError
-from genloop.protocol.limits import MAX_DRAFT_TOKENS, NGRAM, Limits
+from genloop.protocol.limits import MAX_DRAFT_TOKENS, NGRAM, RECURRENT_LIMIT, Capacity, Limits
 from genloop.protocol.manifest import DeviceKind
 
 DialectName = Literal["vllm", "trtllm"]
@@ -91,9 +91,12 @@ class Settings:
     ] = None
 
     prefix_cache: Annotated[
-        bool,
-        Setting(SWITCH, "Reuse what was computed for a prompt's start."),
-    ] = True
+        bool | None,
+        Setting(
+            SWITCH.or_auto(),
+            "Reuse what was computed for a prompt's start. Default: where the model allows it.",
+        ),
+    ] = None
 
     # In a config, each file is a copy in the model's version folder. A step model that samples
     # has the same parameter and its own copies, since the processors run where the worker does.
@@ -186,6 +189,15 @@ class Settings:
             raise SetupError(f"--speculate needs {needs}.")
         if self.sample_in == "step_model" and not is_hosted:
             raise SetupError(f"--sample-in step_model needs {needs}.")
+
+    def check_recurrent_model(self) -> None:
+        """Refuses the settings that would have to share or roll back a recurrent state."""
+        for flag, is_on in (("--speculate", self.speculate), ("--prefix-cache", self.prefix_cache)):
+            if is_on:
+                raise SetupError(f"{flag} cannot be used, because {RECURRENT_LIMIT}.")
+
+    def uses_prefix_cache(self, capacity: Capacity) -> bool:
+        return self.prefix_cache is not False and not capacity.is_recurrent
 
     def check_device(self, device: DeviceKind, gpu_count: int | None = None) -> None:
         if device == "cpu" and any(self.gpus):

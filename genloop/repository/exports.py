@@ -8,7 +8,7 @@ from pathlib import Path
 
 from genloop.protocol.convention import Convention, Overrides, capacity_for, detect
 from genloop.protocol.errors import SetupError
-from genloop.protocol.limits import NGRAM, Capacity, Limits
+from genloop.protocol.limits import NGRAM, RECURRENT_LIMIT, Capacity, Limits
 from genloop.protocol.manifest import (
     GRAPH_FILE,
     MANIFEST_FILE,
@@ -237,6 +237,7 @@ def _write_configs(folder: Path, settings: Settings) -> None:
     generation, step = _version_folders(folder, settings)
     model = read_manifest(step, StepManifest)
     settings.limits.check_context(model.context)
+    _check_recurrent_models(folder, settings, model)
     parameters = settings.limits.to_parameters() if settings.in_process else {}
     callee = read_manifest(generation, GenerationManifest).callee
     if callee:
@@ -259,6 +260,14 @@ def _write_configs(folder: Path, settings: Settings) -> None:
         settings = replace(settings, frontends=frontends_for_this_machine(settings))
     config = configs.generation_config(settings, names, model.device, parameters, settings.gpus)
     (generation.parent / CONFIG_FILE).write_text(config)
+
+
+def _check_recurrent_models(folder: Path, settings: Settings, model: StepManifest) -> None:
+    if model.state_tensors:
+        settings.check_recurrent_model()
+    draft = _draft_folder(folder, settings)
+    if settings.draft_model and read_manifest(draft, StepManifest).state_tensors:
+        raise SetupError(f"{settings.draft_model} cannot draft, because {RECURRENT_LIMIT}.")
 
 
 def _write_own_step_configs(folder: Path, settings: Settings, model: StepManifest) -> None:

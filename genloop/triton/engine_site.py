@@ -7,7 +7,7 @@ from genloop.engine.engine import Engine
 from genloop.engine.speculation.length import Costs
 from genloop.engine.speculation.speculator import Speculator
 from genloop.engine.stats import Stats
-from genloop.protocol.errors import ModelError, UnavailableError
+from genloop.protocol.errors import ModelError, SetupError, UnavailableError
 from genloop.protocol.profile import StepProfile
 from genloop.protocol.report import Report
 from genloop.protocol.step import Placement, WorkerHandle, WorkerInfo
@@ -38,6 +38,12 @@ class LocalEngineSite:
 
     def start(self) -> Engine:
         worker = self._connect()
+        if worker.info.capacity.is_recurrent:
+            # An export has checked this, but a config may have been edited since.
+            try:
+                self._settings.check_recurrent_model()
+            except SetupError as error:
+                raise UnavailableError(str(error)) from error
         speculator = self._speculator(worker.info) if self._settings.speculate else None
         self._engine = Engine(worker, self._settings, self._stats, self.profile, speculator)
         return self._engine
@@ -84,6 +90,6 @@ class LocalEngineSite:
             worker.capacity,
             costs,
             uses_model=bool(self._settings.draft_model),
-            prefix_cache=self._settings.prefix_cache,
+            prefix_cache=self._settings.uses_prefix_cache(worker.capacity),
             fixed_length=self._settings.draft_tokens,
         )

@@ -17,7 +17,7 @@ from genloop.device.base import Array, Device
 from genloop.device.environment import check_in_place_attention, check_runtime
 from genloop.protocol.convention import Convention, Overrides, capacity_for, detect
 from genloop.protocol.errors import ModelError, SetupError
-from genloop.protocol.limits import Capacity, Limits
+from genloop.protocol.limits import RECURRENT_LIMIT, Capacity, Limits
 from genloop.protocol.manifest import Callee, DeviceKind, StepManifest, read_manifest, require_file
 from genloop.protocol.profile import StepProfile
 from genloop.text.tokenizer import check_same_tokens
@@ -140,6 +140,8 @@ def load_export(
         limits = limits.for_draft_model(model.context)
     host = ExportedModel(folder, model, limits, device)
     log.info("%s on %s in %s: %s", instance.name, kind, model.precision, host.capacity)
+    if host.capacity.is_recurrent:
+        log.info("The prefix cache is off, because %s.", RECURRENT_LIMIT)
     return host
 
 

@@ -4,6 +4,8 @@ import logging
 import threading
 from collections.abc import Callable
 
+from genloop.protocol.errors import SetupError
+from genloop.protocol.limits import RECURRENT_LIMIT
 from genloop.protocol.step import DraftModelInfo
 from genloop.worker.runners.base import ModelRunner
 from genloop.worker.runners.paged import PagedRunner
@@ -63,6 +65,8 @@ class DraftModel:
     def _try_to_connect(self) -> None:
         try:
             runner = self._connect()
+            if runner.capacity.is_recurrent:
+                raise SetupError(RECURRENT_LIMIT)
         except Exception as error:
             self.note_failure(error)
         else:
