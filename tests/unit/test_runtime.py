@@ -22,7 +22,8 @@ gpu = pytest.mark.gpu
 class Stepper:
     """Runs spans of known texts, with each text's blocks in shuffled order."""
 
-    def __init__(self, checkpoint, precision, lengths, quantization=None, **limits):
+    def __init__(self, checkpoint, precision, lengths, quantization=None, original=None, **limits):
+        """transformers loads `original` in place of the checkpoint, if it is given."""
         device, gpu = ("cpu", None) if precision == "fp32" else ("cuda", 0)
         target = Target(device, precision, quantization=quantization)
         folder = cached_export(str(checkpoint), target) / "genloop_step" / "1"
@@ -33,7 +34,7 @@ class Stepper:
         random = np.random.default_rng(0)
         self.texts = [random.integers(VOCABULARY, size=length).tolist() for length in lengths]
         self.blocks = random.permutation(self.host.capacity.blocks).reshape(6, -1).tolist()
-        self._oracle = Oracle(checkpoint)
+        self._oracle = Oracle(original or checkpoint)
         self._tolerance = TOLERANCE[precision] + TOLERANCE.get(quantization, 0)
 
     def check(self, *spans, **inputs):
