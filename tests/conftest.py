@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -6,6 +7,7 @@ import pytest
 from genloop.device.driver import gpu_count
 from genloop.repository import source
 from tests.support import checkpoints
+from tests.support.hybrid import save_hybrid
 
 
 def pytest_addoption(parser):
@@ -59,6 +61,12 @@ def tiny(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    """The same, for the checkpoints that have linear attention."""
+    return functools.cache(lambda name="text": save_hybrid(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,7 @@ from genloop.worker.grammar.compiler import Compiler
 from genloop.worker.processors.loading import load_processors
 from genloop.worker.runners.paged import PagedRunner
 from genloop.worker.runtime.spans import Spans
+from genloop.worker.runtime.state import SlotChecker
 from genloop.worker.worker import Worker, start_worker_thread
 from tests.support.checkpoints import START_ID, VOCABULARY, byte_tokenizer
 
@@ -39,6 +40,7 @@ class Network:
     def __init__(self, capacity, logits):
         self._capacity, self._logits = capacity, logits
         self._cache = np.zeros((capacity.blocks, capacity.block_size), int)
+        self._slots = SlotChecker(capacity.max_streams)
         self.steps = self.tokens = 0
         self.lost = False
         self.allowed = threading.Semaphore(10**9)
@@ -51,6 +53,8 @@ class Network:
         for source, target, count in inputs.get("copies", ()):
             self._cache[target, :count] = self._cache[source, :count]
         spans = Spans.decode(inputs["spans"], len(inputs["input_ids"]), self._capacity)
+        if self._capacity.is_recurrent:
+            self._slots.follow(spans, inputs.get("slots"))
         pieces = np.split(inputs["input_ids"], spans.offsets[1:-1])
         self.steps += 1
         self.tokens += len(inputs["input_ids"])
@@ -140,10 +144,13 @@ class Rig:
         clock=time.monotonic,
         prefix_cache=False,
         processors=(),
+        is_recurrent=False,
         **settings,
     ):
         """With `max_steps` above 1 it works as the default placement does on a GPU."""
-        capacity = Capacity(context, streams, blocks, size, 8, VOCABULARY)
+        capacity = Capacity(
+            context, streams, blocks, size, 8, VOCABULARY, is_recurrent=is_recurrent
+        )
         self.network = Network(capacity, logits)
         self.draft = Network(capacity, speculate) if callable(speculate) else None
         self.stats = Stats()

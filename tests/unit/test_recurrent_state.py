@@ -1,7 +1,5 @@
 """Qwen3.5's graph and its pool of recurrent states, in this process, against transformers."""
 
-import functools
-
 import numpy as np
 import pytest
 
@@ -14,17 +12,12 @@ from genloop.repository.cache import cached_export
 from genloop.worker.runtime.host import ExportedModel
 from genloop.worker.runtime.state import StatePool
 from tests.support.checkpoints import VOCABULARY
-from tests.support.hybrid import HYBRIDS, save_hybrid
+from tests.support.hybrid import HYBRIDS
 from tests.support.oracle import Oracle
 from tests.unit.test_runtime import TOLERANCE
 
 STREAMS, CONTEXT = 8, 768
 gpu = pytest.mark.gpu
-
-
-@pytest.fixture(scope="module")
-def hybrid(tmp_path_factory):
-    return functools.cache(lambda name="text": save_hybrid(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(params=["fp32", pytest.param("fp16", marks=gpu), pytest.param("bf16", marks=gpu)])
