@@ -2,9 +2,11 @@
 
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
+from genloop import __version__
 from genloop.cli import bench, chat, deploy, doctor, front, generating, serving, writing
 from genloop.cli.console import prepare_streams, visible
 from genloop.cli.groups import with_groups
@@ -29,6 +31,22 @@ for command in (
     doctor.doctor,
 ):
     app.command()(with_groups(command))
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"genloop {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

@@ -10,7 +10,10 @@ from typer import Argument, Option
 from genloop.cli import flags
 from genloop.cli.console import console, progress
 from genloop.cli.flags import DeviceChoice, DtypeChoice, QuantizeChoice
+from genloop.cli.gateway_flags import GatewayFlags
+from genloop.cli.groups import Without
 from genloop.deploy.files import BASE_IMAGE, Cluster, write_files
+from genloop.gateway.settings import name_models
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
@@ -32,6 +35,7 @@ def deploy(
     quantize: flags.Quantize = QuantizeChoice.none,
     *,
     settings: Settings,
+    openai: Annotated[GatewayFlags, Without("api_key", "api_server_count")],
 ) -> None:
     """Export MODEL into DIR, with a Dockerfile and Kubernetes manifests."""
     cluster = Cluster(
@@ -47,6 +51,8 @@ def deploy(
     settings = replace(settings, frontends=settings.frontends or 1)
     settings.check_device(target.device)
     check_user_files(settings)
+    # A name or an origin that the pods would refuse is refused now.
+    name_models([settings.name], openai.options().served_names)
     directory = directory.resolve()
     _check_empty(directory)
     progress(f"Fetching {model}")
@@ -59,7 +65,7 @@ def deploy(
         exports.export_repository(
             checkpoint, scratch / "models", settings, target, progress=progress
         )
-        write_files(scratch, cluster, target.device, settings)
+        write_files(scratch, cluster, target.device, settings, openai.as_arguments())
         flush(scratch)
         for path in sorted(scratch.iterdir()):
             path.rename(directory / path.name)

@@ -1,7 +1,6 @@
 """The commands that start a server."""
 
 import contextlib
-import os
 import socket
 from dataclasses import dataclass, replace
 from typing import Annotated
@@ -10,6 +9,7 @@ from typer import Argument, Option
 
 from genloop.cli import flags
 from genloop.cli.console import console, progress
+from genloop.cli.gateway_flags import GatewayFlags
 from genloop.cli.groups import Only
 from genloop.client.exchange import DEFAULT_URL
 from genloop.dialects.registry import DEFAULT_NAME
@@ -26,13 +26,6 @@ from genloop.repository import source
 
 Host = Annotated[str, Option(help="The address to listen on.")]
 Port = Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")]
-ApiKey = Annotated[
-    str | None, Option(envvar="GENLOOP_API_KEY", help="The gateway's clients must give this key.")
-]
-ApiServerCount = Annotated[
-    int | None,
-    Option(min=1, max=64, help="The gateway's processes. Default: one for 4 cores, up to 4."),
-]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,19 +61,6 @@ class Ports:
         return {service: port for service, port in ports.items() if port is not None}
 
 
-@dataclass(frozen=True, kw_only=True)
-class GatewayFlags:
-    api_key: ApiKey = None
-    api_server_count: ApiServerCount = None
-
-    def check_unused(self) -> None:
-        """Refuses these flags where there is no gateway. A key in the environment is no flag."""
-        if self.api_key and os.environ.get("GENLOOP_API_KEY") != self.api_key:
-            raise SetupError("--api-key guards only the gateway, which needs --openai-port.")
-        if self.api_server_count:
-            raise SetupError("--api-server-count is for the gateway, which needs --openai-port.")
-
-
 def serve(
     model: Annotated[str, Argument(help=flags.MODEL_HELP)] = source.DEFAULT_MODEL,
     triton_flags: Annotated[
@@ -108,6 +88,7 @@ def serve(
     served = loading.served(model, replace(settings, gpus=flags.replica_gpus(gpus, replicas)))
     installation = Installation.find(triton.tritonserver, triton.backend_directory)
     supervisor = Supervisor(timeouts, progress)
+    options = openai.options()
     if ports.openai_port is None:
         openai.check_unused()
         if openai_model:
@@ -132,7 +113,9 @@ def serve(
                 progress(f"The gateway does not offer {left_out}. --openai-model chooses.")
             key, count = openai.api_key, openai.api_server_count
             stack.enter_context(
-                run_gateway(listeners["openai"], url, names, key, drain=5, processes=count)
+                run_gateway(
+                    listeners["openai"], url, names, key, drain=5, processes=count, options=options
+                )
             )
         notice = _notice(model, names, endpoints, listeners)
         supervisor.run(deployment, endpoints, on_ready=lambda: console.print(notice))
@@ -177,6 +160,7 @@ def gateway(
             openai.api_key,
             timeouts.drain_timeout,
             processes=openai.api_server_count,
+            options=openai.options(),
         ) as thread,
     ):
         console.print(f"Serving {url}\n  OpenAI   http://{host}:{listener.getsockname()[1]}/v1")

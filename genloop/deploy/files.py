@@ -1,9 +1,11 @@
 """Writes the Dockerfile and the Kubernetes manifests, by filling in their templates."""
 
+import json
 import math
 import re
 import string
 import textwrap
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib import metadata, resources
 from pathlib import Path
@@ -59,7 +61,13 @@ class Cluster:
             raise SetupError("--max-replicas must not be below --min-replicas.")
 
 
-def write_files(folder: Path, cluster: Cluster, device: DeviceKind, settings: Settings) -> None:
+def write_files(
+    folder: Path,
+    cluster: Cluster,
+    device: DeviceKind,
+    settings: Settings,
+    serve_flags: Sequence[str] = (),
+) -> None:
     """Write the Dockerfile and the manifests beside the model repository `folder`/models."""
     gpus = len(settings.gpus)
     default_streams = DEFAULT_GPU_STREAMS if device == "cuda" else DEFAULT_CPU_STREAMS
@@ -69,6 +77,7 @@ def write_files(folder: Path, cluster: Cluster, device: DeviceKind, settings: Se
         "gpus": f", nvidia.com/gpu: {gpus}" if device == "cuda" else "",
         "memory": gpus * (math.ceil(weights / 2**30) + _SPARE_GIBIBYTES),
         "running_target": _quantity(gpus * streams * _TARGET_LOAD),
+        "serve_flags": "".join(f", {json.dumps(flag)}" for flag in serve_flags),
         "cache_target": _quantity(gpus * _TARGET_LOAD),
     }
     values |= _timeouts(settings)

@@ -6,7 +6,7 @@ import functools
 import hmac
 import reprlib
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from starlette.applications import Starlette
@@ -17,6 +17,7 @@ from starlette.routing import Route
 
 from genloop.client.channel import AsyncChannel
 from genloop.client.inspection import probe
+from genloop.gateway import access
 from genloop.gateway.answers import Answer
 from genloop.gateway.bodies import BodyReader
 from genloop.gateway.errors import ApiError, as_api_error
@@ -24,6 +25,8 @@ from genloop.gateway.exchange import Exchange, json_response
 from genloop.gateway.keys import UnknownKeys
 from genloop.gateway.openai_bodies import read_chat_completion, read_completion
 from genloop.gateway.pacing import Pacer
+from genloop.gateway.settings import Settings
+from genloop.gateway.tokenizing import read_detokenize, read_tokenize
 from genloop.protocol.errors import GenloopError, InvalidRequestError
 
 _PROBE_SECONDS = 60
@@ -33,14 +36,18 @@ Reader = Callable[[dict[str, Any], str, UnknownKeys], Answer]
 
 
 class Gateway:
-    def __init__(self, url: str, models: Sequence[str], api_key: str | None) -> None:
-        self._channels = {name: AsyncChannel(url, name, ends_early=True) for name in models}
+    def __init__(self, settings: Settings) -> None:
+        self._models_by_name = settings.models
+        self._channels = {
+            model: AsyncChannel(settings.url, model, ends_early=True)
+            for model in settings.models.values()
+        }
         self._pacer = Pacer()
         self._bodies = BodyReader()
         self._unknown_keys = UnknownKeys()
         self._probing: asyncio.Future[None] | None = None
-        self._url = url
-        self._api_key = api_key
+        self._url = settings.url
+        self._api_key = settings.api_key
         self._created = int(time.time())
         self.app = Starlette(
             routes=[
@@ -49,6 +56,8 @@ class Gateway:
                 Route("/v1/models/{model:path}", self._models),
                 self._generating("/v1/completions", read_completion),
                 self._generating("/v1/chat/completions", read_chat_completion),
+                self._generating("/tokenize", read_tokenize),
+                self._generating("/detokenize", read_detokenize),
             ],
             exception_handlers=dict.fromkeys((ApiError, GenloopError, HTTPException), _refuse),
             lifespan=self._lifespan,
@@ -78,7 +87,7 @@ class Gateway:
         if "model" in request.path_params:
             return json_response({"id": self._model(request.path_params["model"]), **about})
         return json_response(
-            {"object": "list", "data": [{"id": n, **about} for n in self._channels]}
+            {"object": "list", "data": [{"id": n, **about} for n in self._models_by_name]}
         )
 
     def _generating(self, path: str, reader: Reader) -> Route:
@@ -87,7 +96,7 @@ class Gateway:
     async def _generate(self, reader: Reader, request: Request) -> Response:
         self._authorize(request)
         answer = await self._bodies.read(request, functools.partial(self._read_body, reader))
-        channel = self._channels[answer.task.model]
+        channel = self._channels[self._models_by_name[answer.task.model]]
         return Exchange(channel, answer, request.state.connection, self._pacer)
 
     def _read_body(self, reader: Reader, body: dict[str, Any]) -> Answer:
@@ -98,20 +107,22 @@ class Gateway:
             raise as_api_error(error, body) from None
 
     def _authorize(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if self._api_key and not (
-            scheme.lower() == "bearer"
-            and hmac.compare_digest(key.strip().encode("latin-1"), self._api_key.encode())
-        ):
+        if not self._api_key:
+            return
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        bearer = token if scheme.lower() == "bearer" else ""
+        keys = (bearer, request.headers.get("x-api-key", ""))  # Anthropic's SDK sends the second.
+        expected = self._api_key.encode()
+        if not any(hmac.compare_digest(key.strip().encode("latin-1"), expected) for key in keys):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 
     def _model(self, name: object) -> str:
         if name in (None, "") and len(self._channels) == 1:
-            return next(iter(self._channels))
-        if isinstance(name, str) and name in self._channels:
+            return next(iter(self._models_by_name))
+        if isinstance(name, str) and name in self._models_by_name:
             return name
         shown = repr(name[:100]) if isinstance(name, str) else reprlib.repr(name)
-        message = f"There is no model {shown}. This server has: {', '.join(self._channels)}."
+        message = f"There is no model {shown}. This server has: {', '.join(self._models_by_name)}."
         raise ApiError(404, message, "model", "model_not_found")
 
 
@@ -119,4 +130,5 @@ async def _refuse(request: Request, error: Any) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
     failure = as_api_error(error)
+    access.note(request.scope, error=failure.code)
     return json_response(failure.body, failure.status)

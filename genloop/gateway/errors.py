@@ -25,6 +25,7 @@ class ApiError(Exception):
         self.status = status
         kind = {429: "rate_limit_error"}.get(status, "invalid_request_error")
         kind = "server_error" if status >= 500 else kind
+        self.code = code or kind
         self.body: dict[str, Any] = {
             "error": {"message": message, "type": kind, "param": param, "code": code}
         }

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from genloop.client import Chunk
 from genloop.client.channel import AsyncChannel
 from genloop.client.exchange import Event
+from genloop.gateway import access
 from genloop.gateway.answers import Answer, StreamedAnswer, WholeAnswer, to_json
 from genloop.gateway.connections import Connection
 from genloop.gateway.errors import as_api_error
@@ -55,9 +56,8 @@ class Exchange(Response):
         self._pacer = pacer
         self._answer = answer
         self._output: deque[bytes | bytearray] = deque()
-        self._unstarted = set(
-            range(len(answer.task.questions))
-        )  # The prompts that have no chunk yet.
+        # The prompts that have no chunk yet.
+        self._unstarted = set(range(len(answer.task.questions)))
         self._unfinished = len(answer.task.questions)
         self._error: GenloopError | None = None
         self._changed = asyncio.Event()
@@ -74,8 +74,17 @@ class Exchange(Response):
         finally:
             answering.cancel()
             leaving.cancel()
+            self._note_outcome(scope)
         with contextlib.suppress(asyncio.CancelledError):
             await answering
+
+    def _note_outcome(self, scope: Scope) -> None:
+        access.note(scope, model=self._task.model)
+        usage = self._answer.usage
+        if usage.output_tokens:  # A stream that does not ask for its usage is not counted.
+            access.note(scope, prompt_tokens=usage.prompt_tokens, output_tokens=usage.output_tokens)
+        if self._error:
+            access.note(scope, error=as_api_error(self._error).code)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -89,6 +98,7 @@ class Exchange(Response):
                 elif isinstance(self._answer, WholeAnswer):
                     await self._send_whole(self._answer, send)
         except GenloopError as error:
+            self._error = error
             failure = as_api_error(error, self._task.keys)
             body = self._answer.error_body(failure)
             await json_response(body, failure.status)(scope, receive, send)

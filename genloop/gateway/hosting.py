@@ -7,7 +7,8 @@ import socket
 import threading
 from collections.abc import Iterator, Sequence
 
-from genloop.gateway.pool import Settings, run_pool
+from genloop.gateway.pool import run_pool
+from genloop.gateway.settings import Options, Settings, name_models
 from genloop.protocol.errors import SetupError
 
 _CORES_PER_PROCESS = 4
@@ -33,13 +34,15 @@ def run_gateway(
     api_key: str | None,
     drain: float,
     processes: int | None = 1,
+    options: Options | None = None,
 ) -> contextlib.AbstractContextManager[threading.Thread]:
     """Serve `listener` within a `with` block, which gets a thread that runs as long as it serves.
 
     On exit, open requests have `drain` seconds to end. With `processes` at 1 the gateway is a
     thread of this process, and with None the number follows the usable cores.
     """
-    settings = Settings(url, list(models), api_key, drain)
+    options = options or Options()
+    settings = Settings(url, name_models(models, options.served_names), api_key, drain, options)
     count = processes or default_process_count()
     if count == 1:
         return _run_thread(listener, settings)

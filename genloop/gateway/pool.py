@@ -18,6 +18,7 @@ from collections.abc import Iterator
 
 import msgspec
 
+from genloop.gateway.settings import Settings
 from genloop.protocol.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -27,15 +28,6 @@ _RESTART_SECONDS = 1
 _START_SECONDS = 120
 # After the drain, a process has this long to cancel its generations and exit.
 _EXIT_SECONDS = 15
-
-
-class Settings(msgspec.Struct):
-    """What a gateway serves. A process reads it on standard input, which keeps the key private."""
-
-    url: str
-    models: list[str]
-    api_key: str | None
-    drain: float
 
 
 @contextlib.contextmanager

@@ -12,8 +12,8 @@ import threading
 
 import msgspec
 
-from genloop.gateway.pool import Settings
 from genloop.gateway.server import Server
+from genloop.gateway.settings import Settings
 
 
 def main() -> None:

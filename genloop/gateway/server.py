@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any
 
 import uvicorn
-from starlette.types import Receive, Scope, Send
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from genloop.gateway import connections
+from genloop.gateway.access import ID_HEADERS, Access
 from genloop.gateway.app import Gateway
 from genloop.gateway.connections import Connection, Connections
-from genloop.gateway.pool import Settings
+from genloop.gateway.settings import Options, Settings
 
 
 class Server(uvicorn.Server):
@@ -21,7 +23,7 @@ class Server(uvicorn.Server):
         self, settings: Settings, listener: socket.socket, accept: Callable[[], socket.socket]
     ) -> None:
         """When `listener` is readable, `accept` returns a client's socket."""
-        app = Gateway(settings.url, settings.models, settings.api_key).app
+        app = _with_middleware(Gateway(settings).app, settings.options)
 
         async def tracked(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["type"] != "http":
@@ -61,3 +63,17 @@ class Server(uvicorn.Server):
             server_state=self.server_state,
             app_state={"connection": connection},
         )
+
+
+def _with_middleware(app: ASGIApp, options: Options) -> ASGIApp:
+    """These wrap the whole application, so that every error has their headers too."""
+    if options.origins:
+        # It answers a preflight itself, which is as well, since a browser sends no key with one.
+        app = CORSMiddleware(
+            app,
+            allow_origins=options.origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+            expose_headers=(*ID_HEADERS, "retry-after"),
+        )
+    return Access(app, options.access_log)
