@@ -45,6 +45,12 @@ _MAX_REREAD_BYTES = 2 << 30
 # In a step with a prompt, attention reads a decoding stream's cache for each query head, which
 # takes about this many times as long again. A second pass costs one more read of the weights.
 _REREADS_BESIDE_A_PROMPT = 3
+_SESSION_ENTRIES = {
+    # Kernels in every layer, which would check again what `Spans.decode` has.
+    "session.paged_attention.skip_input_sanitizer": "1",
+    # Quantized experts are repacked as they load. The arena would keep the originals' memory.
+    "session.use_device_allocator_for_initializers": "1",
+}
 
 
 @dataclass(frozen=True)
@@ -78,8 +84,7 @@ class CudaRuntime:
         self._session = open_session(
             graph,
             device.index,
-            # Kernels in every layer, which would check again what `Spans.decode` has.
-            {"session.paged_attention.skip_input_sanitizer": "1"},
+            _SESSION_ENTRIES,
             covered.model.SerializeToString() if covered else None,
             user_compute_stream=str(device.stream.ptr),
             enable_cuda_graph="1",
