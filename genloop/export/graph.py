@@ -12,6 +12,7 @@ from genloop.export.builder import Builder
 from genloop.export.decoder import Decoder
 from genloop.export.network import Network, stored_name
 from genloop.export.operators import CudaOperators, FusedOperators, Operators, StandardOperators
+from genloop.export.quantized.reading import PACKED_PARTS
 from genloop.export.saving import Progress
 from genloop.export.standard_attention import StandardAttention
 from genloop.export.state import RecurrentState
@@ -32,6 +33,9 @@ class StepGraph:
     def __init__(self, decoder: Decoder, weights: Weights, target: Target) -> None:
         self._decoder = decoder
         self._weights = weights
+        if weights.format:
+            weights.format.check_target(target)
+            weights.format.warn_if_expanded(target)
         self._embedding_name, self._head_name = self._embedding_and_head()
         self.manifest = StepManifest(
             device=target.device,
@@ -64,6 +68,8 @@ class StepGraph:
         decoder, weights = self._decoder, self._weights
         embedding = self._stored(f"{decoder.embedding}.weight")
         head = self._stored("lm_head.weight")
+        if any(self._stored(f"lm_head.{part}") in weights for part in PACKED_PARTS):
+            return embedding, head
         if head not in weights:
             if not decoder.tied and embedding in weights:
                 raise SetupError(

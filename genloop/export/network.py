@@ -8,6 +8,8 @@ from genloop.export.attention import Attention
 from genloop.export.builder import Builder
 from genloop.export.decoder import Decoder
 from genloop.export.operators import Operators
+from genloop.export.quantized.matrix import QuantizedMatrix
+from genloop.export.quantized.reading import read_quantized
 from genloop.export.state import RecurrentState
 from genloop.export.weights import Weights
 from genloop.protocol.manifest import Target
@@ -50,8 +52,16 @@ class Network:
     def stored(self, name: str) -> str:
         return stored_name(name, self.decoder, self.weights)
 
+    def quantized(self, module: str, shape: tuple[int, int]) -> QuantizedMatrix | None:
+        """The module's `[out, in]` matrix, if the checkpoint stores it quantized."""
+        return read_quantized(self.weights, self.stored, module, shape)
+
     def tensor(self, name: str, *shape: int) -> ir.Value:
-        """A tensor of the checkpoint, unchanged, as a constant of the graph."""
+        """A tensor of the checkpoint as a constant of the graph. A quantized one is expanded."""
+        if len(shape) == 2 and name.endswith(".weight"):
+            matrix = self.quantized(name.removesuffix(".weight"), (shape[0], shape[1]))
+            if matrix:
+                return self.graph.weight(name, shape, matrix.dequantized())
         name = self.stored(name)
         self.weights.claim(name, shape)
         return self.graph.weight(name, shape, self.weights.rows(name))

@@ -42,9 +42,10 @@ def quantize_fp8(matrix: Array) -> tuple[Array, Array]:
     """E4M3 values, and a scale for each block. A weight is `value * scale`."""
     blocks = _in_blocks(matrix, FP8_BLOCK)
     # The kernels multiply in half precision, so a scale is one that bf16 holds exactly.
-    largest = np.abs(blocks).max(axis=2, keepdims=True)
+    scaled = np.abs(blocks)
+    largest = scaled.max(axis=2, keepdims=True)
     scales = (largest / _FP8_MAX).astype(ml_dtypes.bfloat16).astype(np.float32)
-    values = _to_fp8(blocks / np.where(scales == 0, 1, scales))
+    values = _to_fp8(np.divide(blocks, np.where(scales == 0, 1, scales), out=scaled))
     return values.reshape(len(matrix), -1)[:, : matrix.shape[1]], scales[..., 0]
 
 
@@ -76,9 +77,9 @@ def _in_blocks(matrix: Array, size: int) -> Array:
 
 def _to_fp8(values: Array) -> Array:
     """The nearest E4M3 values, by a table, which is several times faster than `astype`."""
-    bits = values.view(np.uint32)
+    halves = values.view("<u2")
     # The lower half matters only in whether it is zero, which tells a tie from a value above it.
-    upper_halves = (bits | (bits & 0xFFFF) + 0xFFFF) >> 16
+    upper_halves = halves[..., 1::2] | (halves[..., ::2] != 0)
     return _fp8_by_upper_half().take(upper_halves, mode="wrap").view(ml_dtypes.float8_e4m3fn)
 
 

@@ -8,7 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from genloop.export.files import read_json
+from genloop.export.files import optional_json, read_json
+from genloop.export.quantized.config import OTHER_COPY, read_format
 from genloop.export.rows import Array, Rows, in_ranges
 from genloop.export.tensor_files import StoredTensor, list_tensors
 from genloop.protocol.errors import SetupError
@@ -17,15 +18,18 @@ _log = logging.getLogger(__name__)
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_FLOATS = ("F64", "F32", "F16", "BF16")
+FLOATS = ("F64", "F32", "F16", "BF16")
 # Older transformers saved these constants among the weights.
 _BUFFERS = re.compile(r"(^|\.)(attn\.(masked_)?bias|rotary_emb\.inv_freq)$")
+# The scales with which other engines round a quantized model's activations and cache.
+_ACTIVATION_SCALES = re.compile(r".*\.(input|output|activation|q|k|v|kv|prob)_(scale|zero_point)$")
 
 
 class Weights:
     """Keeps count of what the graph takes, so that nothing in the checkpoint is silently left."""
 
     def __init__(self, folder: Path, named_file: str | None = None) -> None:
+        self.format = read_format(optional_json(folder / "config.json"))
         # As in transformers, the index says only which files to open. A tensor that is in two of
         # them comes from the later one.
         self._tensors: dict[str, StoredTensor] = {}
@@ -58,7 +62,7 @@ class Weights:
 
     def drop_if_duplicate(self, name: str, original: str) -> bool:
         """Whether the two tensors are equal. If so, `name` is not reported as unused."""
-        if self.dtype(name) not in _FLOATS or self.shape(name) != self.shape(original):
+        if self.dtype(name) not in FLOATS or self.shape(name) != self.shape(original):
             return False
         pairs = zip(self.rows(name).pieces, self.rows(original).pieces, strict=True)
         if not all(np.array_equal(first.read(), second.read()) for first, second in pairs):
@@ -72,6 +76,10 @@ class Weights:
         self._ignored |= names
         return bool(names)
 
+    def leave_out(self, name: str) -> None:
+        """This tensor is not reported as unused."""
+        self._ignored.add(name)
+
     def dtype(self, name: str) -> str:
         return self._tensor(name).dtype
 
@@ -79,8 +87,9 @@ class Weights:
         return self._tensor(name).shape
 
     def claim(self, name: str, shape: tuple[int, ...]) -> None:
-        if (dtype := self.dtype(name)) not in _FLOATS:
-            raise SetupError(f"The tensor {name} is {dtype}; genloop reads {', '.join(_FLOATS)}.")
+        self._check_not_quantized(name)
+        if (dtype := self.dtype(name)) not in FLOATS:
+            raise SetupError(f"The tensor {name} is {dtype}; genloop reads {', '.join(FLOATS)}.")
         self.claim_packed(name, shape, dtype, math.prod(shape))
 
     def claim_packed(self, name: str, shape: tuple[int, ...], dtype: str, parameters: int) -> None:
@@ -93,6 +102,9 @@ class Weights:
 
     def read(self, name: str) -> Array:
         return self._tensor(name).read()
+
+    def read_rows(self, name: str, start: int, stop: int) -> Array:
+        return self._tensor(name).read_rows(start, stop)
 
     def rows(self, name: str) -> Rows[Array]:
         """The tensor in pieces, for one that may be large."""
@@ -112,6 +124,11 @@ class Weights:
 
     def warn_of_unclaimed(self) -> None:
         """transformers also loads such a checkpoint, with a warning."""
+        if self.format and self.ignore(_ACTIVATION_SCALES):
+            _log.warning(
+                "The checkpoint's scales for activations and the KV cache are not used. Only its "
+                "weights stay quantized."
+            )
         left = self._tensors.keys() - self._claimed.keys() - self._ignored
         unused = [name for name in left if not _BUFFERS.search(name)]
         if unused:
@@ -121,6 +138,26 @@ class Weights:
                 len(unused),
                 min(unused),
             )
+
+    def _check_not_quantized(self, name: str) -> None:
+        """A quantized matrix would otherwise be reported as missing, or as of a wrong type."""
+        module = name.removesuffix(".weight")
+        signs = (f"{module}.{part}" for part in ("qweight", "weight_packed", "weight_scale"))
+        sign = next((sign for sign in signs if sign in self), None)
+        if sign is None and name in self and self.dtype(name).startswith("F8"):
+            sign = name
+        if sign is None or (name in self and self.dtype(name) in FLOATS):
+            return
+        if self.format:
+            raise SetupError(
+                f"The checkpoint's {sign} is not in a layout that genloop reads for "
+                f"{self.format.method}. {OTHER_COPY}"
+            )
+        raise SetupError(
+            f"The checkpoint's {sign} is quantized, and config.json does not say how. Add its "
+            "quantization_config there, with the quant_method. Older checkpoints have the other "
+            "fields in quantize_config.json or quant_config.json."
+        )
 
     def _tensor(self, name: str) -> StoredTensor:
         if name not in self._tensors:

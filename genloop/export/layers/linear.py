@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from genloop.export.network import Network
 from genloop.export.quantize import quantized_product
+from genloop.export.quantized.matrix import QuantizedMatrix, joined_matrices
+from genloop.export.quantized.product import matrix_product
 from genloop.export.rows import stacked
 
 
@@ -25,29 +27,66 @@ def linear(
 
     `width` is that of `x`. A `transposed` matrix is stored [in, out] and not [out, in].
     """
-    graph, sizes = net.graph, list(modules.values())
-    shapes = [(width, size) if transposed else (size, width) for size in sizes]
-    name, shape, read = _joined(net, list(modules), "weight", shapes, axis=int(transposed))
-    biases = []
-    if bias:
-        biases = [graph.weight(*_joined(net, list(modules), "bias", [(n,) for n in sizes], axis=0))]
-    if not net.target.quantization:
-        matrix = graph.weight(name, shape, read)
-        return graph.op("Gemm", x, matrix, *biases, transB=int(not transposed))
-    by_rows = (lambda: read().T) if transposed else read
-    kind = net.target.quantization
-    product = quantized_product(graph, x, name, (sum(sizes), width), by_rows, kind)
-    return graph.op("Add", product, *biases) if bias else product
+    stored = [net.quantized(module, (size, width)) for module, size in modules.items()]
+    if len({matrix.scheme if matrix else None for matrix in stored}) > 1:
+        # They were quantized in different ways, so each needs a product of its own.
+        products = [
+            _product(net, x, width, {module: size}, [matrix], bias, transposed)
+            for (module, size), matrix in zip(modules.items(), stored, strict=True)
+        ]
+        return net.graph.op("Concat", *products, axis=-1)
+    return _product(net, x, width, modules, stored, bias, transposed)
 
 
 def head_product(net: Network, x: ir.Value) -> ir.Value:
     """The product with the head's matrix, which may be the embedding's."""
     name, shape = net.head_name, (net.decoder.vocabulary, net.decoder.hidden)
+    stored = net.quantized("lm_head", shape) if name != net.embedding_name else None
+    if stored:
+        return _stored_product(net, x, "lm_head", stored)
     if not net.target.quantization:
         return net.graph.op("Gemm", x, net.tensor(name, *shape), transB=1)
     net.weights.claim(name, shape)
     # Always in 8 bits: its errors go straight into the logits.
     return quantized_product(net.graph, x, name, shape, net.weights.rows(name), "int8")
+
+
+def _product(
+    net: Network,
+    x: ir.Value,
+    width: int,
+    modules: Mapping[str, int],
+    stored: Sequence[QuantizedMatrix | None],
+    bias: bool,
+    transposed: bool,
+) -> ir.Value:
+    """`stored` has the modules' matrices if they are quantized, all in one way."""
+    graph, sizes = net.graph, list(modules.values())
+    biases = []
+    if bias:
+        biases = [graph.weight(*_joined(net, list(modules), "bias", [(n,) for n in sizes], axis=0))]
+    matrices = [matrix for matrix in stored if matrix]
+    if matrices:
+        product = _stored_product(net, x, "+".join(modules), joined_matrices(matrices))
+    else:
+        shapes = [(width, size) if transposed else (size, width) for size in sizes]
+        name, shape, read = _joined(net, list(modules), "weight", shapes, axis=int(transposed))
+        if not net.target.quantization:
+            matrix = graph.weight(name, shape, read)
+            return graph.op("Gemm", x, matrix, *biases, transB=int(not transposed))
+        by_rows = (lambda: read().T) if transposed else read
+        kind = net.target.quantization
+        product = quantized_product(graph, x, name, (sum(sizes), width), by_rows, kind)
+    return graph.op("Add", product, *biases) if bias else product
+
+
+def _stored_product(net: Network, x: ir.Value, name: str, matrix: QuantizedMatrix) -> ir.Value:
+    """The product with a matrix that the checkpoint stores quantized."""
+    has_operator = net.paged or (matrix.scheme.kind != "fp8" and not net.target.standard)
+    if has_operator:
+        return matrix_product(net.graph, x, name, matrix)
+    expanded = net.graph.weight(f"{name}.weight", matrix.shape, matrix.dequantized())
+    return net.graph.op("Gemm", x, expanded, transB=1)
 
 
 def _joined(

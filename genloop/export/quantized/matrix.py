@@ -1,11 +1,12 @@
 """One form for every quantized matrix: a row for each output, and a scale for each block of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from genloop.export.rows import Array, Rows
+from genloop.export.rows import Array, Rows, stacked
 from genloop.protocol.manifest import Quantization
 
 
@@ -56,6 +57,13 @@ class QuantizedMatrix:
             return blocks.reshape(len(values), -1)[:, places]
 
         return self.rows.map(dequantize)
+
+
+def joined_matrices(matrices: Sequence[QuantizedMatrix]) -> QuantizedMatrix:
+    """One matrix with the rows of all these, which have one scheme."""
+    first = matrices[0]
+    shape = (sum(matrix.shape[0] for matrix in matrices), first.shape[1])
+    return QuantizedMatrix(shape, first.scheme, stacked(matrix.rows for matrix in matrices))
 
 
 def pack_nibbles(levels: Array) -> Array:
