@@ -49,7 +49,8 @@ class Spans(NamedTuple):
         return cls(starts, tokens, logits, blocks)
 
     def select(self, rows: slice | Indices) -> Self:
-        return self._make(None if column is None else column[rows] for column in self)
+        columns = {name: each[rows] for name, each in self._asdict().items() if each is not None}
+        return self._replace(**columns)
 
     def with_adapters(self, adapters: Ints, capacity: Capacity) -> Self:
         most = len(capacity.adapters)
