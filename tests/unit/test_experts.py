@@ -14,6 +14,7 @@ from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import WEIGHTS_FILE, Target
 from tests.support.checkpoints import altered
 from tests.support.experts import CHOSEN, COUNT, WITH_EXPERTS, in_mxfp4, save_with_experts
+from tests.support.quantized import CT, RECIPES, Recipe, save_quantized
 from tests.unit.test_runtime import TOLERANCE, Stepper
 
 gpu = pytest.mark.gpu
@@ -82,6 +83,44 @@ def test_experts_are_quantized(saved, name, precision, quantization, monkeypatch
     check_ragged_steps(saved(name), precision, quantization=quantization)
 
 
+@pytest.mark.parametrize(
+    ("name", "recipe"),
+    [
+        ("mixtral", RECIPES["awq"]),
+        ("qwen3_moe", RECIPES["gptq"]),
+        ("qwen3_moe", Recipe("gptq", group=64, symmetric=False)),
+        ("mixtral", Recipe(CT, group=None)),
+        ("qwen3_moe-unnormalized-partly-dense", RECIPES["ct-w4a16-asymmetric"]),
+        ("mixtral", RECIPES["gptq-8-asymmetric"]),
+        ("qwen3_moe", RECIPES["fp8-block"]),
+    ],
+    ids=["awq", "gptq", "gptq-64", "ct-by-row", "ct-asymmetric", "gptq-8", "fp8"],
+)
+def test_experts_that_are_stored_quantized_are_read(
+    saved, tmp_path, name, recipe, precision, caplog, monkeypatch
+):
+    if recipe.floats and precision != "fp32":
+        # CUDA holds them in int8.
+        monkeypatch.setitem(TOLERANCE, precision, TOLERANCE[precision] + 0.02)
+    stored, dequantized = save_quantized(saved(name), recipe, tmp_path)
+    check_ragged_steps(stored, precision, original=dequantized)
+    assert "does not use" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        (RECIPES["gptq-act-order"], "are quantized in act-order"),
+        (Recipe("awq", modules=r".*\.w[13]"), "are not all quantized to one type"),
+        (Recipe(CT, group=16), "have groups that are not multiples of 32"),
+    ],
+)
+def test_quantized_experts_that_no_operator_takes_are_refused(saved, tmp_path, recipe, message):
+    stored, _ = save_quantized(saved("mixtral"), recipe, tmp_path)
+    with pytest.raises(SetupError, match=f"layers.0.block_sparse_moe.experts {message}"):
+        graph_of(stored, Target("cpu"))
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_quantized_experts_stay_small(saved, mxfp4, device, tmp_path):
     numbers = itertools.count()
@@ -97,6 +136,13 @@ def test_quantized_experts_stay_small(saved, mxfp4, device, tmp_path):
     assert 0.5 < size(mxfp4("gpt_oss-wide")[0], "int8") / in_experts < 0.8
     assert 0.5 < size(floats, "int4") / in_experts < 0.85
     assert 1 < size(floats, "fp8" if device == "cuda" else "int8") / in_experts < 1.4
+
+    floats = saved("mixtral", hidden_size=512, intermediate_size=576)
+    awq, _ = save_quantized(floats, RECIPES["awq"], tmp_path / "awq")
+    assert 0.5 < size(awq, None) / in_experts < 0.9
+    if device == "cuda":
+        fp8, _ = save_quantized(floats, RECIPES["fp8-block"], tmp_path / "fp8")
+        assert 1 < size(fp8, None) / in_experts < 1.4
 
 
 def test_the_manifest_counts_the_parameters_that_a_token_goes_through(saved, mxfp4):

@@ -4,63 +4,51 @@ ONNX Runtime wants two matrices for an expert, both `[out, in]`. The first has t
 and of the up projection in turn, and the second is the down projection.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-
 import numpy as np
 
+from genloop.export.experts.stacks import (
+    MXFP4_BLOCK,
+    FloatStack,
+    Mxfp4Stack,
+    QuantizedStack,
+    Shape,
+    Stack,
+    in_scheme,
+    interleaved,
+    interleaved_levels,
+    shared_scheme,
+)
 from genloop.export.network import Network
-from genloop.export.rows import Array, Piece, Rows, as_rows, stacked
-
-MXFP4_BLOCK = 32
-
-Shape = tuple[int, int, int]
-"""Experts, outputs and inputs."""
+from genloop.export.rows import Array, Rows, as_rows, stacked
 
 
-@dataclass(frozen=True)
-class FloatStack:
-    """One matrix of every expert."""
-
-    name: str
-    shape: Shape
-    rows: Rows[Array]
-    """The first expert's rows, then the second's, and so on."""
-
-
-@dataclass(frozen=True)
-class Mxfp4Stack:
-    """A weight is a 4-bit float, times a power of two that is shared by a block of its row."""
-
-    name: str
-    shape: Shape
-    values: Callable[[int], Array]
-    """Gives one expert's matrix. Of the two values in a byte, the first is the low half."""
-    exponents: Rows[Array]
-
-
-Stack = FloatStack | Mxfp4Stack
-
-
-def find_experts(net: Network, module: str, count: int, size: int) -> tuple[Stack, Stack]:
-    """They are stored as a module for each expert, or in two tensors that stack them all."""
+def find_experts(
+    net: Network, module: str, count: int, size: int, parts: tuple[str, str, str]
+) -> tuple[Stack, Stack]:
+    """They are stored in two tensors that stack them all, or each as modules named `parts`."""
     hidden = net.decoder.hidden
-    gate_up_shape, down_shape = (count, 2 * size, hidden), (count, hidden, size)
-    gate_up_name, down_name = f"{module}.gate_up_proj", f"{module}.down_proj"
-    if net.stored(gate_up_name) in net.weights:
+    gate_up = f"{module}.gate_up_proj", (count, 2 * size, hidden)
+    down = f"{module}.down_proj", (count, hidden, size)
+    if net.stored(gate_up[0]) in net.weights:
         # Each expert's gate comes before its up projection.
-        halves = _split(net, gate_up_name, gate_up_shape, size)
-        gate, up = stacked(halves[::2]), stacked(halves[1::2])
-        down = stacked(_split(net, down_name, down_shape, hidden))
-    else:
-        is_mixtral = net.stored(f"{module}.0.w1.weight") in net.weights
-        parts = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
-        gate, up = (_gather(net, module, part, (count, size, hidden)) for part in parts[:2])
-        down = _gather(net, module, parts[2], down_shape)
+        halves = _split(net, *gate_up, size)
+        return (
+            FloatStack(*gate_up, interleaved(stacked(halves[::2]), stacked(halves[1::2]))),
+            FloatStack(*down, stacked(_split(net, *down, hidden))),
+        )
+
+    modules = [[f"{module}.{expert}.{part}" for expert in range(count)] for part in parts]
+    by_part = list(zip(modules, [(size, hidden), (size, hidden), (hidden, size)], strict=True))
+    quantized = [[net.quantized(name, shape) for name in names] for names, shape in by_part]
+    if not any(map(any, quantized)):
+        gates, ups, downs = (_gather(net, names, shape) for names, shape in by_part)
+        return FloatStack(*gate_up, interleaved(gates, ups)), FloatStack(*down, downs)
+
+    scheme = shared_scheme(module, [matrix for part in quantized for matrix in part])
+    levels = [stacked(in_scheme(matrix, scheme) for matrix in part if matrix) for part in quantized]
     return (
-        FloatStack(gate_up_name, gate_up_shape, _interleaved(gate, up)),
-        FloatStack(down_name, down_shape, down),
+        QuantizedStack(*gate_up, scheme, interleaved_levels(levels[0], levels[1])),
+        QuantizedStack(*down, scheme, levels[2]),
     )
 
 
@@ -82,27 +70,20 @@ def _split(net: Network, name: str, shape: Shape, rows: int) -> list[Rows[Array]
     return [net.weights.stacked_rows(name, start, rows) for start in starts]
 
 
-def _gather(net: Network, module: str, part: str, shape: Shape) -> Rows[Array]:
-    names = [net.stored(f"{module}.{expert}.{part}.weight") for expert in range(shape[0])]
+def _gather(net: Network, modules: list[str], shape: tuple[int, int]) -> Rows[Array]:
+    names = [net.stored(f"{module}.weight") for module in modules]
     for name in names:
-        net.weights.claim(name, shape[1:])
+        net.weights.claim(name, shape)
     return stacked(map(net.weights.rows, names))
-
-
-def _interleaved(gate: Rows[Array], up: Rows[Array]) -> Rows[Array]:
-    def read(first: Piece[Array], second: Piece[Array]) -> Array:
-        return np.stack([first.read(), second.read()], axis=1).reshape(2 * first.rows, -1)
-
-    pairs = zip(gate.pieces, up.pieces, strict=True)
-    return Rows(tuple(Piece(2 * a.rows, 2 * a.memory, partial(read, a, b)) for a, b in pairs))
 
 
 def _transposed(net: Network, name: str, shape: Shape) -> Stack:
     """Each expert's matrix is stored `[in, out]`."""
     count, rows, width = shape
     matrices = _split(net, name, (count, width, rows), width)
-    whole = (as_rows(partial(lambda read: read().T, it), (rows, width)) for it in matrices)
-    return FloatStack(name, shape, stacked(whole))
+    # A row of the result is spread over the whole matrix, so an expert is one piece.
+    whole = stacked(as_rows(matrix.__call__, (rows, width)) for matrix in matrices)
+    return FloatStack(name, shape, whole.map(np.transpose))
 
 
 def _mxfp4(net: Network, name: str, shape: Shape) -> Stack:

@@ -19,9 +19,12 @@ def describe(config: Any) -> Decoder:
 def experts(net: Network, x: ir.Value, layer: str, index: int) -> ir.Value:
     config = net.decoder.config
     spec = ExpertsSpec(
-        count=config.num_local_experts, chosen=config.num_experts_per_tok, size=net.decoder.mlp
+        count=config.num_local_experts,
+        chosen=config.num_experts_per_tok,
+        size=net.decoder.mlp,
+        parts=("w1", "w3", "w2"),
     )
-    # transformers 5 renames the module as it loads, and can save it under either name.
-    is_renamed = net.stored(f"{layer}.mlp.gate.weight") in net.weights
+    # transformers 5 renames the module as it stacks the experts, and can save them either way.
+    is_renamed = net.stored(f"{layer}.mlp.experts.down_proj") in net.weights
     module = f"{layer}.mlp" if is_renamed else f"{layer}.block_sparse_moe"
     return mixture_of_experts(net, x, module, spec)

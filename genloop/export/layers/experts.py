@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from genloop.export.experts.layouts import Stack, find_experts
+from genloop.export.experts.layouts import find_experts
 from genloop.export.experts.operator import experts_node
+from genloop.export.experts.stacks import Stack
 from genloop.export.layers.mlp import gated_mlp
 from genloop.export.network import Network
 from genloop.export.refusals import refuse
@@ -23,6 +24,8 @@ class ExpertsSpec:
     """Whether the chosen experts' probabilities are scaled to add up to one."""
     shared_size: int | None = None
     """The inner size of a further expert that every token goes through."""
+    parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    """The names of an expert's modules, in a checkpoint that stores each expert apart."""
 
 
 def mixture_of_experts(net: Network, x: ir.Value, module: str, spec: ExpertsSpec) -> ir.Value:
@@ -30,7 +33,7 @@ def mixture_of_experts(net: Network, x: ir.Value, module: str, spec: ExpertsSpec
     if net.decoder.activation != "silu":
         refuse("hidden_act", net.decoder.activation, "silu in experts")
     logits = router(net, x, f"{module}.gate", spec.count)
-    stacks = find_experts(net, f"{module}.experts", spec.count, spec.size)
+    stacks = find_experts(net, f"{module}.experts", spec.count, spec.size, spec.parts)
     routed = chosen_experts(net, x, logits, spec, stacks)
     if not spec.shared_size:
         return routed
