@@ -26,12 +26,18 @@ def event(data: str) -> bytes:
     return f"data: {data}\n\n".encode()
 
 
+def named_event(name: str, data: str) -> bytes:
+    return f"event: {name}\ndata: {data}\n\n".encode()
+
+
 @dataclass(slots=True)
 class Usage:
     """The tokens of a request so far, over all its prompts and choices."""
 
     prompt_tokens: int = 0
     output_tokens: int = 0
+    cached_tokens: int = 0
+    """Those of the prompts' tokens that the prefix cache had."""
 
 
 class Answer(ABC):
@@ -45,10 +51,6 @@ class Answer(ABC):
     @abstractmethod
     def add(self, prompt: int, chunk: Chunk) -> None:
         """Take a chunk from the model."""
-
-    def error_body(self, error: ApiError) -> Json:
-        """The body of a response that fails before anything has been sent."""
-        return error.body
 
     def _count(self, prompt: int, chunk: Chunk) -> int:
         """Add the chunk to the usage, and return the index of its choice."""

@@ -23,8 +23,11 @@ from genloop.gateway.bodies import BodyReader
 from genloop.gateway.errors import ApiError, as_api_error
 from genloop.gateway.exchange import Exchange, json_response
 from genloop.gateway.keys import UnknownKeys
+from genloop.gateway.messages.answer import anthropic_error
+from genloop.gateway.messages.body import read_count_tokens, read_message
 from genloop.gateway.openai_bodies import read_chat_completion, read_completion
 from genloop.gateway.pacing import Pacer
+from genloop.gateway.responses.body import STATELESS, read_input_tokens, read_response
 from genloop.gateway.settings import Settings
 from genloop.gateway.tokenizing import read_detokenize, read_tokenize
 from genloop.protocol.errors import GenloopError, InvalidRequestError
@@ -56,6 +59,11 @@ class Gateway:
                 Route("/v1/models/{model:path}", self._models),
                 self._generating("/v1/completions", read_completion),
                 self._generating("/v1/chat/completions", read_chat_completion),
+                self._generating("/v1/responses", read_response),
+                self._generating("/v1/responses/input_tokens", read_input_tokens),
+                Route("/v1/responses/{id:path}", self._stored, methods=["GET", "POST", "DELETE"]),
+                self._generating("/v1/messages", read_message),
+                self._generating("/v1/messages/count_tokens", read_count_tokens),
                 self._generating("/tokenize", read_tokenize),
                 self._generating("/detokenize", read_detokenize),
             ],
@@ -89,6 +97,10 @@ class Gateway:
         return json_response(
             {"object": "list", "data": [{"id": n, **about} for n in self._models_by_name]}
         )
+
+    async def _stored(self, request: Request) -> Response:
+        self._authorize(request)
+        raise ApiError(404, f"There is no such response: {STATELESS}.")
 
     def _generating(self, path: str, reader: Reader) -> Route:
         return Route(path, functools.partial(self._generate, reader), methods=["POST"])
@@ -131,4 +143,6 @@ async def _refuse(request: Request, error: Any) -> Response:
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
     failure = as_api_error(error)
     access.note(request.scope, error=failure.code)
-    return json_response(failure.body, failure.status)
+    is_anthropics = request.scope["path"].startswith("/v1/messages")
+    body = anthropic_error(failure) if is_anthropics else failure.body
+    return json_response(body, failure.status)

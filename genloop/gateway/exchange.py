@@ -66,7 +66,7 @@ class Exchange(Response):
         self._is_caught_up = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.ensure_future(self._respond(scope, receive, send))
+        answering = asyncio.ensure_future(self._respond(scope, send))
         # The body has been read, so what comes next is the disconnect.
         leaving = asyncio.ensure_future(receive())
         try:
@@ -86,7 +86,8 @@ class Exchange(Response):
         if self._error:
             access.note(scope, error=as_api_error(self._error).code)
 
-    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _respond(self, scope: Scope, send: Send) -> None:
+        """An error that comes before the response has begun is raised, for the route to word."""
         try:
             with self._connection.generating(), contextlib.ExitStack() as cancellations:
                 for prompt, question in enumerate(self._task.questions):
@@ -98,10 +99,7 @@ class Exchange(Response):
                 elif isinstance(self._answer, WholeAnswer):
                     await self._send_whole(self._answer, send)
         except GenloopError as error:
-            self._error = error
-            failure = as_api_error(error, self._task.keys)
-            body = self._answer.error_body(failure)
-            await json_response(body, failure.status)(scope, receive, send)
+            raise as_api_error(error, self._task.keys) from None
 
     def _on_event(self, prompt: int, news: Event) -> None:
         if self._error:

@@ -129,8 +129,13 @@ class UnknownKeys:
         self._logged: set[str] = set()
         self._lock = threading.Lock()
 
-    def known_part(self, body: dict[str, Any]) -> dict[str, Any]:
-        """The body without its nulls and the keys that can be ignored."""
+    def known_part(
+        self, body: dict[str, Any], real_keys: Collection[str] = _BODY_KEYS
+    ) -> dict[str, Any]:
+        """The body without its nulls and the keys that can be ignored.
+
+        A key that is a near miss of one of `real_keys` is refused.
+        """
         check_key_count("The body", body)
         known = {}
         for key, value in body.items():
@@ -141,7 +146,7 @@ class UnknownKeys:
             elif key in _OTHER_NAMES:
                 raise InvalidRequestError(f"{key} is not supported; use {_OTHER_NAMES[key]}")
             elif key not in _UNSUPPORTED:
-                self.ignore(key, _BODY_KEYS)
+                self.ignore(key, real_keys)
             elif value not in _UNSUPPORTED[key]:
                 raise InvalidRequestError(f"{key} = {reprlib.repr(value)} is not supported")
         return known
