@@ -17,7 +17,7 @@ from tritonclient.grpc import service_pb2
 from genloop.client.protobuf import infer_request
 from genloop.client.question import Inputs, Question
 from genloop.client.results import Chunk
-from genloop.protocol.errors import GenloopError, UnavailableError, untag
+from genloop.protocol.errors import GenloopError, InvalidRequestError, UnavailableError, untag
 from genloop.protocol.model_config import signature_of
 from genloop.protocol.tensor import Signature
 
@@ -84,7 +84,12 @@ class Exchange:
     def begin(self, inputs: Signature, outputs: Signature) -> None:
         question = self._question
         indexed = ["sequence_index"] if question.n > 1 and "sequence_index" in outputs else []
-        asked = question.outputs
+        asked = [name for name in question.outputs if name in outputs]  # An older model has fewer.
+        if question.prompt_top is not None and "prompt_logprobs" not in asked:
+            raise InvalidRequestError(
+                f"prompt_logprobs (and echo with logprobs) need an output that {self._model.name} "
+                "lacks, since an older genloop exported it; export it again"
+            )
         flags = {f"return_{name}": [True] for name in asked if name != "text_output"}
         values = question.inputs | flags | {"cancel_key": [self._key]}
         self._write(self._request("generate", inputs, values, asked + indexed))
@@ -125,6 +130,8 @@ class Exchange:
             yield
         except grpc.RpcError as error:
             cause = error.details()
+        except InvalidRequestError as error:
+            self._ending = self._ending or [error]
         except GenloopError as error:
             cause = str(error)
         except Exception as error:

@@ -42,6 +42,7 @@ class SamplingOptions(TypedDict, total=False):
     skip_special_tokens: bool
     n: int
     logprobs: int | None
+    prompt_logprobs: int | None
     logit_bias: Mapping[int, float]
     bad_words: str | Sequence[str]
     structured_outputs: Mapping[str, Any] | None
@@ -61,9 +62,10 @@ class _Score(msgspec.Struct):
     """Only for a token that is not whole UTF-8 text. Older models never send it."""
 
 
-_decode_scores = msgspec.json.Decoder(list[dict[int, _Score]]).decode
+_decode_scores = msgspec.json.Decoder(list[dict[int, _Score] | None]).decode
 _MID_STREAM = MID_STREAM.encode()
 _INT32_MAX = 2**31 - 1
+_SHAPING = ("n", "logprobs", "prompt_logprobs")
 
 
 class Question:
@@ -76,15 +78,22 @@ class Question:
         streaming: bool,
         with_ids: bool,
         with_counts: bool = True,
+        echo: bool = False,
     ) -> None:
-        """Without `with_counts`, the chunks' numbers of tokens may be left at 0."""
+        """Without `with_counts`, the chunks' numbers of tokens may be left at 0.
+
+        With `echo` the text begins with the prompt, and `prompt_logprobs` begins with the prompt's
+        first token, of rank 0, in place of None.
+        """
         parameters = _as_json(_with_schema(options), "an option")
         try:
-            shape = parse_options({name: options.get(name) for name in ("n", "logprobs")})
+            shape = parse_options({name: options.get(name) for name in _SHAPING})
         except InvalidRequestError:
             shape = parse_options({})  # The server will refuse it.
         self.n = shape.n
         self._top = shape.logprobs
+        self.prompt_top = shape.prompt_logprobs
+        self._echo = echo
         self._ended: set[int] = set()
         self._with_ids = with_ids
         self._with_counts = with_counts
@@ -92,7 +101,7 @@ class Question:
             **prompt,
             "sampling_parameters": [parameters],
             "stream": [streaming],
-            "exclude_input_in_output": [True],
+            "exclude_input_in_output": [not echo],
         }
 
     @property
@@ -105,6 +114,9 @@ class Question:
             "num_output_tokens": self.n > 1 or (self._with_counts and not self._with_ids),
             "token_ids": self._with_ids,
             "logprobs": self._top is not None,
+            "prompt_logprobs": self.prompt_top is not None,
+            "first_prompt_token": self.prompt_top is not None and self._echo,
+            "num_cached_tokens": self._with_counts,
         }
         return [name for name in asked if asked[name]]
 
@@ -133,11 +145,15 @@ class Question:
             end += count
             index = indices[column]
             is_last = reasons[column] != _MID_STREAM
-            has_news = count or is_last or not is_counted
+            scores = None if self.prompt_top is None else self._prompt_logprobs(got, column)
+            has_news = count or is_last or scores or not is_counted
             if not has_news or index in self._ended:
                 continue
+            cached_tokens = None
             if is_last:
                 self._ended.add(index)
+                if "num_cached_tokens" in got:
+                    cached_tokens = got["num_cached_tokens"][column]
             chunk = Chunk(
                 text=got["text_output"][column].decode(),
                 token_ids=list(ids[end - count : end]),
@@ -146,18 +162,28 @@ class Question:
                 finish_reason=FinishReason(reasons[column].decode()) if is_last else None,
                 index=index,
                 logprobs=self._logprobs(got["logprobs"][column]) if "logprobs" in got else None,
+                prompt_logprobs=scores,
+                num_cached_tokens=cached_tokens,
             )
             chunks.append(chunk)
         return chunks
 
     def _logprobs(self, text: bytes) -> list[Logprob]:
-        tokens = []
-        for position in _decode_scores(text):
-            entries = [_logprob(token, score) for token, score in position.items()]
-            top = sorted(entries, key=operator.attrgetter("rank"))[: self._top]
-            # The chosen token comes first.
-            tokens.append(replace(entries[0], top=tuple(top)))
-        return tokens
+        return [_chosen(position, self._top) for position in _decode_scores(text) if position]
+
+    def _prompt_logprobs(self, got: Mapping[str, Any], column: int) -> list[Logprob | None]:
+        positions = _decode_scores(got["prompt_logprobs"][column])
+        if self._echo:
+            first = _decode_scores(got["first_prompt_token"][column])
+            positions[: len(first)] = first
+        return [_chosen(position, self.prompt_top) if position else None for position in positions]
+
+
+def _chosen(position: dict[int, _Score], top: int | None) -> Logprob:
+    """A position's own token, which is its first key, with the `top` likeliest."""
+    entries = [_logprob(token, score) for token, score in position.items()]
+    likeliest = sorted(entries, key=operator.attrgetter("rank"))[:top]
+    return replace(entries[0], top=tuple(likeliest))
 
 
 def _logprob(token: int, score: _Score) -> Logprob:
@@ -175,6 +201,8 @@ def completion(chunks: list[Chunk]) -> Completion:
             num_output_tokens=chunk.num_output_tokens,
             finish_reason=FinishReason(str(chunk.finish_reason)),
             logprobs=chunk.logprobs,
+            prompt_logprobs=chunk.prompt_logprobs,
+            num_cached_tokens=chunk.num_cached_tokens,
         )
         for chunk in sorted(chunks, key=lambda chunk: chunk.index)
     )

@@ -19,6 +19,10 @@ class Chunk:
     index: int = 0
     """Which of the `n` sequences it belongs to."""
     logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob | None] | None = None
+    """For the prompt's next tokens. They all come before the first new token, or with it."""
+    num_cached_tokens: int | None = None
+    """Set on a sequence's last chunk, unless the model is too old to say."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -32,5 +36,9 @@ class Completion:
     num_output_tokens: int
     finish_reason: FinishReason
     logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob | None] | None = None
+    """One for each token of the prompt. The first is None, since nothing comes before it."""
+    num_cached_tokens: int | None = None
+    """How many of the prompt's tokens came from the prefix cache. An older model does not say."""
     alternatives: tuple["Completion", ...] = ()
     """With `n` above 1, the other sequences."""

@@ -119,7 +119,8 @@ def as_cut(outputs: Tensors, text: str, whole_columns: Collection[int]) -> dict[
     The sequences in `whole_columns` have reached the client in full, and keep their finish reason.
     """
     cut = {name: to_host(array).copy() for name, array in outputs.items()}
-    strings = {"text_output": text, "finish_reason": str(FinishReason.STOP), "logprobs": "[]"}
+    strings = {"text_output": text, "finish_reason": str(FinishReason.STOP)}
+    strings |= dict.fromkeys(("logprobs", "prompt_logprobs", "first_prompt_token"), "[]")
     for name in cut.keys() & strings.keys():
         for column in range(cut[name].size):
             if column not in whole_columns:

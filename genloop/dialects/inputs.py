@@ -223,6 +223,14 @@ def fit_to_outputs(request: Request, outputs: Collection[str], scored: Collectio
     count = (request.options.logprobs or 0) if needs_logprobs else None
     if count != request.options.logprobs:
         request = replace(request, options=replace(request.options, logprobs=count))
+    if "prompt_logprobs" in outputs:
+        if request.options.prompt_logprobs is None:
+            request = replace(request, options=replace(request.options, prompt_logprobs=0))
+    elif request.options.prompt_logprobs is not None:
+        raise InvalidRequestError(
+            "prompt_logprobs needs the output of that name. List it among the request's outputs, "
+            "or export the model again if its config lacks it"
+        )
     return replace(
         request, return_logits="logits" in outputs, return_token_ids="token_ids" in outputs
     )

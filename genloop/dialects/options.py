@@ -34,7 +34,6 @@ _EXPECTED = {
 }
 # The vLLM options that genloop lacks. Each is accepted only with a value that turns it off.
 UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "prompt_logprobs": (),
     "guided_decoding": (),
     "allowed_token_ids": (),
     "truncate_prompt_tokens": (),

@@ -22,6 +22,9 @@ SHARED: Signature = {
     "token_ids": IDS,
     "logprobs": STRINGS,
     "logits": Tensor("FP32", (-1, -1)),
+    "prompt_logprobs": STRINGS,
+    "first_prompt_token": STRINGS,
+    "num_cached_tokens": IDS,
 }
 
 Encoders = Mapping[str, Callable[[Sequence[Output]], Array]]
@@ -54,6 +57,16 @@ def wanted(signature: Signature, asked: Collection[str], requested: Collection[s
     return [name for name in dict.fromkeys(names) if name in requested]
 
 
+def due(names: list[str], output: Output) -> list[str]:
+    """Those of the wanted outputs that go in the response for `output`.
+
+    Each tensor costs time in every response, so `num_cached_tokens` waits for a sequence's last.
+    """
+    if output.finish_reason or "num_cached_tokens" not in names:
+        return names
+    return [name for name in names if name != "num_cached_tokens"] or names
+
+
 def _strings(texts: Sequence[str | bytes]) -> NDArray[np.object_]:
     return np.array([t.encode() if isinstance(t, str) else t for t in texts], np.object_)
 
@@ -73,11 +86,17 @@ def _logits(outputs: Sequence[Output]) -> Array:
         return rows[0][None] if len(rows) == 1 else xp.stack(rows)
 
 
-def _logprobs(tokens: Sequence[Logprob]) -> bytes:
+def _logprobs(tokens: Sequence[Logprob | None]) -> bytes:
     """Encode logprobs as vLLM's JSON, in which the chosen token is each position's first key."""
-    return msgspec.json.encode(
-        [{each.token_id: _entry(each) for each in (chosen, *chosen.top)} for chosen in tokens]
-    )
+    return msgspec.json.encode([chosen and _position(chosen) for chosen in tokens])
+
+
+def _position(chosen: Logprob) -> dict[int, object]:
+    return {each.token_id: _entry(each) for each in (chosen, *chosen.top)}
+
+
+def _first_prompt_token(output: Output) -> bytes:
+    return _logprobs([output.first_prompt_token] if output.first_prompt_token else [])
 
 
 def _entry(token: Logprob) -> dict[str, object]:
@@ -91,4 +110,7 @@ ENCODERS: Encoders = {
     "token_ids": _token_ids,
     "logprobs": lambda outputs: _strings([_logprobs(output.logprobs) for output in outputs]),
     "logits": _logits,
+    "prompt_logprobs": lambda outputs: _strings([_logprobs(o.prompt_logprobs) for o in outputs]),
+    "first_prompt_token": lambda outputs: _strings([*map(_first_prompt_token, outputs)]),
+    "num_cached_tokens": lambda outputs: np.array([o.num_cached_tokens for o in outputs], np.int32),
 }

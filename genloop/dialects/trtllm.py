@@ -98,6 +98,8 @@ def decode(
     requests = [_request(row, reader) for row in rows]
     if any(request.options.logprobs is not None for request in requests):
         asked.append("logprobs")
+    if any(request.options.prompt_logprobs is not None for request in requests):
+        asked.append("prompt_logprobs")
     names = outputs.wanted(OUTPUTS, [*asked, *_INDICES], requested)
     scored = ("logprobs", *_FLAGS["return_log_probs"])
     indices = [(row, i) for row, request in enumerate(requests) for i in range(request.options.n)]
@@ -151,7 +153,7 @@ class _Reply:
         """Each sequence's batch_index and sequence_index."""
 
     def encode(self, output: Output, is_last: bool) -> dict[str, Array]:
-        return {name: self._tensor(name, output) for name in self._names}
+        return {name: self._tensor(name, output) for name in outputs.due(self._names, output)}
 
     def _tensor(self, name: str, output: Output) -> Array:
         # The shared outputs have no batch dimension, which is what clients expect of text_output.

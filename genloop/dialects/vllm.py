@@ -50,6 +50,8 @@ def decode(
     request = inputs.read_request(values, reader.given(values), reader, echoes=True)
     if request.options.logprobs is not None:
         asked.append("logprobs")
+    if request.options.prompt_logprobs is not None:
+        asked.append("prompt_logprobs")
     names = outputs.wanted(OUTPUTS, asked, requested)
     request = inputs.fit_to_outputs(request, names, scored=("logprobs", "cumulative_logprob"))
     return Call([request], _Reply(names, request.options.n, request.streaming))
@@ -67,7 +69,7 @@ class _Reply:
     def encode(self, output: Output, is_last: bool) -> dict[str, Array] | None:
         each = [output] if self._n == 1 else self._with_others(output)
         if self._streaming or is_last:
-            return {name: _ENCODERS[name](each) for name in self._names}
+            return {name: _ENCODERS[name](each) for name in outputs.due(self._names, output)}
         return None
 
     def _with_others(self, output: Output) -> list[Output]:
@@ -77,6 +79,7 @@ class _Reply:
         each[output.index] = output
         if self._streaming:
             kept = replace(output, text="", token_ids=_NO_IDS, logprobs=[], logits=[])
+            kept.prompt_logprobs, kept.first_prompt_token = [], None
         else:
             kept = replace(output, token_ids=to_host(output.token_ids).copy())
         self._others[output.index] = kept

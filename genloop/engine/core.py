@@ -50,7 +50,7 @@ class EngineCore:
         self._speculator = speculator
         self._stats = stats
         prefix_cache = worker.is_paged and settings.uses_prefix_cache(worker.capacity)
-        self._scheduler = Scheduler(worker.capacity, prefix_cache)
+        self._scheduler = Scheduler(worker.capacity, prefix_cache, worker.is_paged)
         self._grammars = GrammarTracker()
         self._pacer = Pacer(worker.max_steps)
         self._budget = PromptBudget(worker.capacity.prefill_tokens, settings.step_latency)
@@ -163,8 +163,9 @@ class EngineCore:
         self._needs_reset = True
         if self._speculator:
             self._speculator.start_over()
-        for sequence in sequences:
-            self._enqueue(cast(SequenceState, sequence))
+        for sequence in cast(list[SequenceState], sequences):
+            sequence.scored = sequence.reported_scores
+            self._enqueue(sequence)
 
     def _expire_queued(self) -> None:
         deadline = time.perf_counter() - self._settings.queue_timeout
@@ -221,6 +222,11 @@ class EngineCore:
         self._stats.host_fallbacks += result.host_fallbacks
         has_details = bool(result.logprobs or result.logit_rows or result.id_rows)
         spans = cast("list[tuple[SequenceState, int, int, int]]", schedule.spans)
+        for index, scores in result.scores.items():
+            sequence = spans[index][0]
+            if not sequence.has_ended:
+                sequence.reported_scores += schedule.scored[index]
+                self._updates.append(Update(sequence.id, [], scores=scores))
         for index, (sequence, _, _, logits) in enumerate(spans):
             tokens = result.tokens[index]
             if sequence.has_ended:
@@ -250,15 +256,17 @@ class EngineCore:
         self, sequence: SequenceState, drawn: list[int], details: TokenDetails | None, now: float
     ) -> None:
         tokens, reason = sequence.cut_at_end(drawn)
+        cached_tokens = 0
         if not sequence.is_probe:
             self._stats.output_tokens += len(tokens)
             if len(sequence.tokens) == sequence.prompt_length:
+                cached_tokens = sequence.cached_tokens or 0
                 sequence.first_token_at = now
                 self._stats.prompt_tokens += sequence.prompt_length
                 self._stats.first_token_seconds.append(now - sequence.arrived_at)
         sequence.last_token_at = now
         self._scheduler.commit(sequence, tokens)
-        self._updates.append(Update(sequence.id, tokens, reason, None, details))
+        self._updates.append(Update(sequence.id, tokens, reason, None, details, cached_tokens))
         if reason:
             self._release(sequence)
 

@@ -36,7 +36,7 @@ class PromptBudget:
 
     def note_result(self, schedule: Schedule, seconds: float) -> None:
         """Learn from the device's time for a schedule."""
-        if schedule.has_drafts or schedule.draft_steps:
+        if schedule.has_drafts or schedule.draft_steps or schedule.scored:
             return
         extra_steps = max(schedule.extra_steps, default=0)
         if not schedule.prompt_tokens:

@@ -24,6 +24,16 @@ class Sequence:
     """Its row in the worker's token table. It keeps that through a preemption."""
     blocks: list[int] = field(default_factory=list)
     scope: Scope = DEFAULT_SCOPE
+    to_score: int = 0
+    """How many leading positions must give logits, to score the prompt token after each."""
+    scored: int = 0
+    """How many of those have, once the scheduled steps have run."""
+    cached_tokens: int | None = None
+    """How many tokens the prefix cache held when the sequence first ran."""
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.scored < self.to_score
 
 
 class Span(NamedTuple):
@@ -56,6 +66,8 @@ class Schedule:
     """How much of the prompt budget the spans use."""
     extra_steps: list[int] = field(default_factory=list)
     """For each span, how many decode steps follow it in the same call. Empty if none do."""
+    scored: dict[int, int] = field(default_factory=dict)
+    """By a span's index, how many of its positions score a prompt token."""
     drafts: list[Draft] = field(default_factory=list)
     """The drafts that the engine has made itself."""
     draft_steps: list["Schedule"] = field(default_factory=list)
@@ -63,6 +75,11 @@ class Schedule:
     has_drafts: bool = False
     reused_tokens: int = 0
     preemptions: int = 0
+
+    @property
+    def rows(self) -> int:
+        """The rows of logits that the spans give."""
+        return sum(span.logits for span in self.spans) + sum(self.scored.values())
 
     def to_batch(self) -> Batch:
         sequences, starts, tokens, logits = map(list, zip(*self.spans, strict=True))
@@ -72,4 +89,6 @@ class Schedule:
         adapters = [sequence.scope.adapter for sequence in sequences]
         if any(adapters):
             batch.adapters = adapters
+        if self.scored:
+            batch.scored = [self.scored.get(index, 0) for index in range(len(slots))]
         return batch

@@ -1,5 +1,6 @@
 """Continuous batching, first come first served."""
 
+import itertools
 from collections import deque
 from collections.abc import Mapping
 
@@ -17,11 +18,18 @@ class Scheduler:
     the youngest sequence is preempted: it gives up its blocks and is computed again later. The
     oldest always fits, so there is always progress.
 
+    A prompt that is scored needs a row of logits for each token. So it also shares the step's rows,
+    and it skips only what it has scored already, whatever else the prefix cache holds.
+
     Every schedule must be run, in order. The next one can be made before this one's tokens are
     known, unless this one has drafts.
     """
 
-    def __init__(self, capacity: Capacity, prefix_cache: bool = False) -> None:
+    def __init__(
+        self, capacity: Capacity, prefix_cache: bool = False, is_paged: bool = True
+    ) -> None:
+        """A model that is not paged may be unable to take a prompt in chunks."""
+        self._is_paged = is_paged
         self._capacity = capacity
         self._prefix_cache = prefix_cache
         self.blocks = BlockCache(capacity.blocks, capacity.block_size)
@@ -65,6 +73,8 @@ class Scheduler:
                 tokens = 1
             elif budget:
                 tokens = min(length - start, budget)
+                if sequence.is_scoring:
+                    tokens = self._score(sequence, tokens, schedule, len(self.running) - index)
                 budget -= tokens
                 prompts.append(sequence)
             else:
@@ -155,14 +165,15 @@ class Scheduler:
 
     def _admit(self, schedule: Schedule, prompts: list[Sequence]) -> bool:
         """Start running the oldest waiting sequence if it can start now, and say whether it did."""
-        if not self.waiting:
+        if not self.waiting or (schedule.scored and schedule.rows >= self._capacity.rows):
             return False
         sequence = self.waiting[0]
         length = len(sequence.tokens) + sequence.pending
         if length == sequence.max_length or (sequence.slot == NO_SLOT and not self.slots.free):
             return False
         # The last token is always computed, since its logits are needed.
-        reusable = sequence.tokens[: length - 1] if self._prefix_cache else []
+        most = sequence.scored if sequence.is_scoring else length - 1
+        reusable = sequence.tokens[:most] if self._prefix_cache else []
         prefix = self.blocks.find(reusable, sequence.scope)
         # Allocate blocks for every known token, so that a prompt never stalls half computed.
         needed = -(-length // self._capacity.block_size)
@@ -170,7 +181,7 @@ class Scheduler:
             return False
         # If a prompt in this step computes more of the same prefix, wait one step and reuse that.
         longer = prefix.tokens + SHORTEST_REUSE
-        if self._prefix_cache and longer < length:
+        if self._prefix_cache and longer <= most:
             head = sequence.tokens[:longer]
             peers = (other for other in prompts if other.scope == sequence.scope)
             if any(other.computed >= longer and other.tokens[:longer] == head for other in peers):
@@ -180,10 +191,33 @@ class Scheduler:
             schedule.admitted.append(sequence)
         sequence.blocks, copies = self.blocks.take(prefix, needed)
         sequence.computed = prefix.tokens
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = prefix.tokens
         schedule.reused_tokens += prefix.tokens
         schedule.copies += copies
         self.running.append(self.waiting.popleft())
         return True
+
+    def _score(self, sequence: Sequence, tokens: int, schedule: Schedule, later: int) -> int:
+        """Have the sequence's next span score its tokens, and return how long that span can be.
+
+        `later` running sequences are yet to get their spans, and each may need a row.
+        """
+        if self._is_paged:
+            free_rows = self._capacity.rows - schedule.rows - later
+            rows = max(free_rows - self._rows_for_waiting(), 1)
+            tokens = min(tokens, sequence.scored + rows - sequence.computed)
+        count = min(sequence.computed + tokens, sequence.to_score) - sequence.scored
+        if count > 0:
+            schedule.scored[len(schedule.spans)] = count
+            sequence.scored += count
+        return tokens
+
+    def _rows_for_waiting(self) -> int:
+        """The rows to leave, so that ordinary requests can start while a long prompt is scored."""
+        most = min(self._capacity.max_streams - len(self.running), self._capacity.rows // 4)
+        ordinary = itertools.takewhile(lambda each: not each.is_scoring, self.waiting)
+        return len([*itertools.islice(ordinary, most)])
 
     def _grow(self, sequence: Sequence, schedule: Schedule) -> bool:
         """Give the sequence one more block, preempting the youngest sequences if none is free.

@@ -12,7 +12,14 @@ class SequenceState(Sequence):
     """Only the engine's thread touches it."""
 
     def __init__(self, message: Add) -> None:
-        super().__init__(list(message.prompt), message.max_length, scope=message.scope)
+        # A sequence that wants no output still draws one token, and drops it.
+        self.wants_output = message.max_length > len(message.prompt)
+        max_length = max(message.max_length, len(message.prompt) + 1)
+        super().__init__(list(message.prompt), max_length, scope=message.scope)
+        if message.params.prompt_logprobs is not None:
+            self.to_score = len(message.prompt) - 1
+        self.reported_scores = 0
+        """How many of its scores have gone to the frontend."""
         self.id = message.sequence_id
         self.params = message.params
         self.grammar = message.grammar
@@ -35,6 +42,8 @@ class SequenceState(Sequence):
         The worker goes on past an end id, because it does not wait to be told of one. Stop strings
         are for the frontend to find.
         """
+        if not self.wants_output:
+            return [], FinishReason.LENGTH
         if not self._end_ids.isdisjoint(new):
             last = next(index for index, token in enumerate(new) if token in self._end_ids)
             return new[: last + 1], FinishReason.STOP

@@ -1,10 +1,11 @@
-"""Bounds what open requests may hold: places in the queue, and memory for returned logits."""
+"""Bounds what open requests may hold: places in the queue, and memory for logits and scores."""
 
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from genloop.frontend.logits_budget import check_logits_fit
+from genloop.frontend.scores_budget import check_scores_fit
 from genloop.protocol.errors import InvalidRequestError, OverloadedError
 
 _MAX_PROBES = 64
@@ -19,6 +20,7 @@ class Ticket:
     cancel_keys: set[str]
     taken_at: float = field(default_factory=time.perf_counter)
     logits_bytes: int = 0
+    score_entries: int = 0
     cancelled_keys: set[str] = field(default_factory=set)
     """A cancellation can come while the request is still being tokenized."""
     sequence_ids: list[int] = field(default_factory=list)
@@ -31,6 +33,7 @@ class Admission:
         self._max_places = max_places
         self._places = 0
         self._logits_bytes = 0
+        self._score_entries = 0
         self._by_cancel_key: dict[str, set[Ticket]] = {}
 
     @property
@@ -61,6 +64,12 @@ class Admission:
             self._logits_bytes += size
             ticket.logits_bytes = size
 
+    def reserve_scores(self, ticket: Ticket, entries: int) -> None:
+        if entries:
+            check_scores_fit(entries, self._score_entries)
+            self._score_entries += entries
+            ticket.score_entries = entries
+
     def tickets_with(self, cancel_key: str) -> set[Ticket]:
         return self._by_cancel_key.get(cancel_key, set())
 
@@ -70,6 +79,7 @@ class Admission:
         if ticket.places:
             return
         self._logits_bytes -= ticket.logits_bytes
+        self._score_entries -= ticket.score_entries
         for key in ticket.cancel_keys:
             self._by_cancel_key[key].remove(ticket)
             if not self._by_cancel_key[key]:

@@ -13,6 +13,7 @@ from genloop.frontend.admission import Admission, Ticket
 from genloop.frontend.logits_budget import logits_bytes
 from genloop.frontend.output_state import OutputState
 from genloop.frontend.prompt import Prompt, prepare
+from genloop.frontend.scores_budget import score_entries
 from genloop.frontend.sender import Sender, Sink, Stream
 from genloop.frontend.size import is_large
 from genloop.protocol.adapters import adapter_number
@@ -104,6 +105,8 @@ class Frontend:
             if update.finish_reason or update.failure:
                 stream.has_had_last_update = True
                 urgent[stream.sender].append(stream)
+            elif update.scores:
+                routine[stream.sender].append(stream)
             elif request.streaming:
                 (routine if stream.has_had_tokens else urgent)[stream.sender].append(stream)
                 stream.has_had_tokens = True
@@ -151,9 +154,11 @@ class Frontend:
                     )
                     messages.append(message)
             logits_size = logits_bytes(messages, self._capacity.vocabulary)
+            entries = score_entries(messages)
             with self._lock:
                 self._check_running()
                 self._admission.reserve_logits(ticket, logits_size)
+                self._admission.reserve_scores(ticket, entries)
                 ticket.sequence_ids = [stream.sequence_id for stream in streams]
                 self._streams.update(zip(ticket.sequence_ids, streams, strict=True))
                 sender.open(streams)
@@ -172,6 +177,12 @@ class Frontend:
         if request.options.extra_args and not self._engine.worker_info.logits_processors:
             raise InvalidRequestError(
                 "extra_args (vllm_xargs) are for logits processors, and this model has none"
+            )
+        wants_scores = request.options.prompt_logprobs is not None
+        if wants_scores and not self._engine.worker_info.scores_prompts:
+            raise InvalidRequestError(
+                "prompt_logprobs (and echo with logprobs) need the logits of every position, and "
+                "this model returns only the last one's"
             )
         return prepare(request, self._tokenizer, self._capacity)
 
@@ -194,7 +205,7 @@ class Frontend:
                 bad_sequences=prompt.bad_sequences,
                 return_logits=request.return_logits,
                 return_device_ids=request.return_token_ids and self._device_ids,
-                is_probe=request.is_probe,
+                is_probe=request.is_probe or not options.max_tokens,
             )
             messages.append(
                 Add(

@@ -11,6 +11,7 @@ from genloop.protocol.errors import GenerationError
 from genloop.protocol.messages import ResultArrays, TokenDetails, Update
 from genloop.protocol.request import FinishReason, Logprob, Output, Request
 from genloop.protocol.sampling import TokenLogprobs
+from genloop.protocol.scores import unpack_scores
 from genloop.text.detokenizer import Detokenizer
 from genloop.text.stops import StopMatcher
 from genloop.text.tokenizer import Tokenizer
@@ -40,12 +41,19 @@ class OutputState:
         self._unsearched_length = len(prompt) + options.min_tokens
         """Up to this length, neither a stop string nor a stop rule ends the sequence."""
         self._cumulative_logprob = 0.0
+        self._cached_tokens = 0
+        self._unscored = iter(prompt)
         # The rest is what the next output will carry.
         self._tokens: list[int] = []
         self._pieces: list[str] = []
         self._logprobs: list[TokenLogprobs] = []
         self._logits: list[Array] = []
         self._device_ids: DeviceIds | None = None
+        self._prompt_logprobs: list[Logprob | None] = []
+        self._first_prompt_token: Logprob | None = None
+        if options.prompt_logprobs is not None:
+            self._prompt_logprobs.append(None)
+            self._first_prompt_token = self._logprob(next(self._unscored), 0.0, 0)
         if request.echo_prompt:
             given = request.prompt
             echo = given if isinstance(given, str) else tokenizer.decode(prompt, skip_special)
@@ -53,13 +61,16 @@ class OutputState:
 
     @property
     def has_news(self) -> bool:
-        return bool(self._tokens)
+        return bool(self._tokens or self._prompt_logprobs)
 
     def add(self, update: Update, arrays: ResultArrays) -> None:
         """Tokens that come after a stop string or a stop rule's end are dropped."""
         if self.finish_reason or self.error:
             return
-        _, tokens, reason, _, details = update
+        _, tokens, reason, _, details, cached_tokens, scores = update
+        self._cached_tokens += cached_tokens
+        if scores:
+            self._add_scores(scores)
         length_before = self._length
         ends_with_end_id = reason is FinishReason.STOP and bool(tokens)  # A probe may have none.
         hides_last = ends_with_end_id and not self._shows_end_token(tokens[-1])
@@ -100,8 +111,16 @@ class OutputState:
             self._logprobs.clear()
         if self._logits:
             output.logits, self._logits = self._logits, []
+        if self._prompt_logprobs:
+            output.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, []
+            output.first_prompt_token, self._first_prompt_token = self._first_prompt_token, None
         output.cumulative_logprob = self._cumulative_logprob
+        output.num_cached_tokens = self._cached_tokens
         return output
+
+    def _add_scores(self, packed: bytes) -> None:
+        for logprobs in unpack_scores(packed, self._options.prompt_logprobs or 0):
+            self._prompt_logprobs.append(self._chosen_logprob(next(self._unscored), logprobs))
 
     def _add_details(
         self, details: TokenDetails, arrays: ResultArrays, length_before: int, count: int

@@ -29,6 +29,8 @@ def prepare(request: Request, tokenizer: Tokenizer, capacity: Capacity) -> Promp
     _check_ids("stop_token_ids", options.stop_token_ids, capacity)
     _check_ids("logit_bias", options.logit_bias, capacity)
     _check_ids("end_id", request.end_ids or (), capacity)
+    if (options.prompt_logprobs or 0) > capacity.vocabulary:
+        raise InvalidRequestError(f"prompt_logprobs exceeds the {capacity.vocabulary} token ids")
     ids = _prompt_ids(request.prompt, tokenizer, capacity)
     max_length = min(len(ids) + options.max_tokens, capacity.max_context)
     eos_ids = tokenizer.end_ids if request.end_ids is None else request.end_ids

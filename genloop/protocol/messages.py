@@ -36,7 +36,7 @@ class Add(NamedTuple):
     sequence_id: int
     prompt: list[int]
     max_length: int
-    """The most tokens in the prompt and the output together."""
+    """The most tokens in the prompt and the output together. It may leave room for no output."""
     params: SamplingParams
     grammar: GrammarRequest | None
     arrived_at: float
@@ -70,6 +70,10 @@ class Update(NamedTuple):
     finish_reason: FinishReason | None = None
     failure: Failure | None = None
     details: TokenDetails | None = None
+    cached_tokens: int = 0
+    """With the first token, how many of the prompt's came from the prefix cache."""
+    scores: bytes = b""
+    """The packed log probabilities of the prompt's next tokens. They come before any output."""
 
 
 class ResultArrays(NamedTuple):

@@ -24,7 +24,8 @@ LOWEST_LOGPROB = -9999.0
 _RANGES: dict[str, tuple[float, float]] = {
     "n": (1, MAX_N),
     "logprobs": (0, MAX_LOGPROBS),
-    "max_tokens": (1, UNLIMITED),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+    "max_tokens": (0, UNLIMITED),
     "min_tokens": (0, 2**63 - 1),
     "temperature": (0, 1e6),
     "top_k": (-1, 2**63 - 1),
@@ -89,6 +90,7 @@ class Options:
     skip_special_tokens: bool = True
     n: int = 1
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     logit_bias: dict[int, float] = field(default_factory=dict)
     bad_words: tuple[str, ...] = ()
     structured_outputs: Structure | None = None
@@ -204,6 +206,12 @@ class Output:
     cumulative_logprob: float = 0.0
     logits: list[Any] = field(default_factory=list)
     """One FP32 row for each token, on the worker's device."""
+    prompt_logprobs: list[Logprob | None] = field(default_factory=list)
+    """For the prompt's next tokens. The very first is None, since nothing comes before it."""
+    first_prompt_token: Logprob | None = None
+    """Beside that None, the token itself, with a logprob and a rank of 0."""
+    num_cached_tokens: int = 0
+    """How many of the prompt's tokens came from the prefix cache. The first token brings it."""
 
 
 def _max_length(texts: tuple[str, ...]) -> int:

@@ -32,13 +32,14 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
     bad_sequences: tuple[Annotated[tuple[int, ...], Meta(min_length=1)], ...] = ()
     """The last id of each is banned wherever it would complete that sequence."""
     logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     return_logits: bool = False
     return_device_ids: bool = False
     """Whether the client's `token_ids` are to be sent from device memory."""
     extra_args: Annotated[str, Meta(max_length=MAX_EXTRA_ARGS_CHARACTERS)] = ""
     """The request's arguments for the logits processors, as JSON. Empty if it has none."""
     is_probe: bool = False
-    """The logits processors do not see a probe."""
+    """The logits processors do not see a probe, nor a sequence that returns no token."""
 
     @classmethod
     def from_options(cls, options: Options, prompt_length: int, **fields: Any) -> Self:
@@ -55,6 +56,7 @@ class SamplingParams(Struct, frozen=True, kw_only=True, omit_defaults=True):
             min_length=min(prompt_length + options.min_tokens, _INT32_MAX),
             logit_bias=options.logit_bias,
             logprobs=options.logprobs,
+            prompt_logprobs=options.prompt_logprobs,
             extra_args=encode_extra_args(options.extra_args),
             **fields,
         )

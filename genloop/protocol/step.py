@@ -42,6 +42,8 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     on_gpu: bool = False
     logits_processors: tuple[str, ...] = ()
     """Their names, in the order in which they run."""
+    scores_prompts: bool = False
+    """Whether the model gives logits for every position, as `prompt_logprobs` needs."""
 
 
 class NewSequence(Struct, array_like=True):
@@ -72,6 +74,9 @@ class Batch(Struct, array_like=True):
     """A source block, a target block and a token count. These are copied first, in order."""
     adapters: list[int] = []
     """Each span's LoRA adapter. Empty if none has one."""
+    scored: list[int] = []
+    """For each span, how many positions before the sampled ones score the prompt token that
+    follows them. Empty if none do."""
 
 
 class Draft(Struct, array_like=True):
@@ -116,6 +121,8 @@ class StepResult(Struct, kw_only=True, omit_defaults=True):
     errors: dict[int, str] = {}
     """Why a span could draw no token after those that it has."""
     logprobs: dict[int, list[TokenLogprobs]] = {}
+    scores: dict[int, bytes] = {}
+    """The packed log probabilities of the prompt tokens that the span has scored."""
     logit_rows: dict[int, list[int]] = {}
     """For each new token, its row of `logits`."""
     id_rows: dict[int, tuple[int, int]] = {}

@@ -33,7 +33,8 @@ def _check_sequence(sequence: NewSequence, capacity: Capacity) -> None:
 
 def _check_batch(batch: Batch, extra_steps: list[int], capacity: Capacity) -> None:
     extra_steps = extra_steps or [0] * len(batch.slots)
-    columns = (batch.starts, batch.tokens, batch.logits, batch.blocks, extra_steps)
+    scored = batch.scored or [0] * len(batch.slots)
+    columns = (batch.starts, batch.tokens, batch.logits, batch.blocks, extra_steps, scored)
     if not batch.slots or any(len(column) != len(batch.slots) for column in columns):
         raise InvalidRequestError("a batch in the plan is empty, or its columns differ in length")
     _check_range("a slot", batch.slots, capacity.max_streams)
@@ -41,6 +42,9 @@ def _check_batch(batch: Batch, extra_steps: list[int], capacity: Capacity) -> No
     ends = [*map(sum, zip(batch.starts, batch.tokens, extra_steps, strict=True))]
     for column in (batch.starts, batch.tokens, batch.logits, ends):
         _check_range("a position", column, capacity.max_context)
+    if batch.scored:
+        for count, tokens, logits in zip(scored, batch.tokens, batch.logits, strict=True):
+            _check_range("a number of scored tokens", [count], tokens - logits + 1)
 
 
 def _check_range(what: str, values: Collection[int], limit: int) -> None:

@@ -22,6 +22,7 @@ from genloop.worker.runners.base import ModelRunner
 from genloop.worker.runners.paged import PagedRunner
 from genloop.worker.sampling.base import SamplerOutput
 from genloop.worker.sampling.choice import make_sampler
+from genloop.worker.scoring import PromptScorer
 from genloop.worker.step import Step
 from genloop.worker.token_table import TokenTable
 
@@ -58,6 +59,7 @@ class PlanExecutor:
         self._profile = profile
         self._table = TokenTable(device, slots, runner.capacity.max_context)
         self._sampler = make_sampler(device, slots)
+        self._scorer = PromptScorer(self._sampler, self._table, device, slots)
         self._masker = Masker(runner.capacity.vocabulary)
         self._processors = ProcessorChain(processors, self._table, device) if processors else None
         self._returns_ids = np.zeros(slots, np.bool_)
@@ -97,6 +99,7 @@ class PlanExecutor:
             slot, params = sequence.slot, sequence.params
             self._table.write(slot, sequence.tokens)
             self._sampler.add(slot, params)
+            self._scorer.add(slot, params.prompt_logprobs)
             self._returns_ids[slot] = params.return_device_ids
             self._returns_logits[slot] = params.return_logits
             if self._processors:
@@ -161,7 +164,9 @@ class PlanExecutor:
         # Masks are made while the model runs, and processors run after it, so neither can wait.
         samples_at_once = len(rows.slots) and not (guided or self._processors)
         try:
-            if samples_at_once and isinstance(runner, PagedRunner):
+            if step.scored is not None:
+                logits, launch = runner.forward(step.with_scored_rows, self._table), None
+            elif samples_at_once and isinstance(runner, PagedRunner):
                 logits, launch = runner.defer(step, self._table)
             else:
                 logits, launch = runner.forward(step, self._table), None
@@ -169,6 +174,11 @@ class PlanExecutor:
             # An async step's time is read from the device's own clock instead.
             start = time.perf_counter() if runner.is_async else self._profile.add("step", start)
             masks = making_masks.result() if making_masks else None
+        if step.scored is not None:
+            logits = self._on_device(
+                logits, len(rows.slots) + int(step.scored.sum()), pending.result
+            )
+            pending.scores, logits = self._scorer(step, logits)
         if not len(rows.slots):
             return None
         logits = self._on_device(logits, len(rows.slots), pending.result)

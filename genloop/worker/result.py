@@ -9,6 +9,7 @@ from genloop.device.base import Array, Event, Indices, Ints
 from genloop.protocol.step import StepResult
 from genloop.worker.masking import GuidedRow
 from genloop.worker.sampling.base import NO_TOKEN, SamplerOutput
+from genloop.worker.scoring import PendingScores
 
 _NOT_FINITE = (
     "the logits hold NaN or infinity, or every token is banned; an fp16 model that overflows needs "
@@ -43,6 +44,7 @@ class PendingResult:
     draft_outputs: list[SamplerOutput] = field(default_factory=list)
     model_logits: list[Array] = field(default_factory=list)
     """What the processors' kernels read. Triton frees a callee's output with its last reference."""
+    scores: PendingScores | None = None
 
     def wait(self) -> StepResult:
         self.end.wait()
@@ -54,6 +56,8 @@ class PendingResult:
         counts = self._counts_that_held()
         if (tokens == NO_TOKEN).any():
             self._note_errors(tokens, counts)
+        if self.scores:
+            self._note_scores(self.scores, counts)
         kept = counts.tolist()
         result.tokens = [row[:count] for row, count in zip(tokens.tolist(), kept, strict=True)]
         for step in self.steps:
@@ -63,6 +67,14 @@ class PendingResult:
                     result.logprobs.setdefault(span, []).append(logprobs)
         result.logit_rows = {span: rows[: kept[span]] for span, rows in result.logit_rows.items()}
         return result
+
+    def _note_scores(self, scores: PendingScores, counts: Ints) -> None:
+        for span, packed in scores.packed().items():
+            if packed is None:
+                counts[span] = 0
+                self.result.errors[span] = _NOT_FINITE
+            else:
+                self.result.scores[span] = packed
 
     def _counts_that_held(self) -> Ints:
         """A row that differs from its draft is its span's last: later rows built on that draft."""

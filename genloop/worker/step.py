@@ -1,7 +1,7 @@
 """One forward pass's input as arrays, and the rows that are sampled from its logits."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -31,6 +31,8 @@ class Step:
     copies: Ints | None = None
     adapters: Ints | None = None
     """Each span's LoRA adapter, if any has one."""
+    scored: Ints | None = None
+    """How many positions of each span score a prompt token, if any do. `table` leaves them out."""
 
     @classmethod
     def from_batch(cls, batch: Batch) -> Self:
@@ -46,7 +48,16 @@ class Step:
         table[:, 3:] = np.array(blocks, np.int32).reshape(count, width)
         copies = np.array(batch.copies, np.int32) if batch.copies else None
         adapters = np.array(batch.adapters, np.int32) if batch.adapters else None
-        return cls(np.array(batch.slots, np.int32), table, np.arange(count), copies, adapters)
+        scored = np.array(batch.scored, np.int32) if any(batch.scored) else None
+        slots = np.array(batch.slots, np.int32)
+        return cls(slots, table, np.arange(count), copies, adapters, scored)
+
+    @functools.cached_property
+    def with_scored_rows(self) -> "Step":
+        """The step as the model sees it, which gives logits for the scored positions too."""
+        table = self.table.copy()
+        table[:, 2] += self.scored
+        return replace(self, table=table, scored=None)
 
     def decode_after(self, steps: int, span_indices: Indices) -> "Step":
         """The step that decodes one token for these spans, `steps` steps after this one."""

@@ -89,7 +89,7 @@ def test_200_streams_that_each_request_one_output(server):
 
 
 def test_1000_refusals_at_once_leave_the_log_clean(server, client):
-    inputs = tensors(text_input="a", max_tokens=0)
+    inputs = tensors(text_input="a", max_tokens=-1)
     with plain_stream(server) as (plain, results):
         for _ in range(1000):
             plain.async_stream_infer("genloop", inputs)

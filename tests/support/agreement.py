@@ -26,9 +26,10 @@ async def streamed(client, delay, prompt, **options):
 
 
 async def check_alone_and_among_16(server, checkpoint, device, shrink=1):
-    """Greedy streams that start and end at different times, beside sampled ones."""
+    """Greedy streams that start and end at different times, beside sampled and scored ones."""
     oracle = Oracle(checkpoint)
     cases = [((TEXT * 5)[: size // shrink + 1], (24 - i) // shrink) for i, size in enumerate(SIZES)]
+    scored = (TEXT * 2)[: 360 // shrink]
     async with AsyncClient(server.url) as client:
         alone = [await streamed(client, 0, p, temperature=0, max_tokens=n) for p, n in cases[:3]]
         mixed = await asyncio.gather(
@@ -37,7 +38,9 @@ async def check_alone_and_among_16(server, checkpoint, device, shrink=1):
                 for i, (prompt, count) in enumerate(cases)
             ),
             *(streamed(client, 0, TEXT[:50], max_tokens=30 // shrink, **o) for o in SAMPLED),
+            client.generate(scored, max_tokens=2, prompt_logprobs=2),
         )
+    oracle.check_scores(device, oracle.tokenizer.encode(scored), mixed[-1].prompt_logprobs)
     for (prompt, count), (tokens, text) in zip(cases[:3] + cases, alone + mixed[:12], strict=True):
         oracle.check_greedy(device, oracle.tokenizer.encode(prompt), tokens, count)
         assert text == oracle.tokenizer.decode(tokens, skip_special_tokens=True)

@@ -43,6 +43,17 @@ class Oracle:
         logits = self.logits(prompt + tokens[:-1])[len(prompt) - 1 :]
         return logits.max(axis=1) - logits[np.arange(len(tokens)), tokens]
 
+    def check_scores(self, device, prompt, scores):
+        """`scores` are the prompt's `prompt_logprobs`."""
+        assert scores[0] is None
+        assert [score.token_id for score in scores[1:]] == prompt[1:]
+        tolerance = 1e-3 if device == "cpu" else NEAR_TIE
+        for score, row in zip(scores[1:], self.logprobs(prompt[:1], prompt[1:]), strict=True):
+            for each in (score, *score.top):
+                own = row[each.token_id]
+                assert abs(each.logprob - own) < tolerance
+                assert (row > own + tolerance).sum() < each.rank <= (row > own - tolerance).sum()
+
     def check_greedy(self, device, prompt, tokens, max_tokens):
         """Exact in fp32. In half precision a token may differ only where two nearly tie.
 

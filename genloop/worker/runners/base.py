@@ -18,6 +18,8 @@ class ModelRunner(Protocol):
     """Whether the model keeps a cache of blocks, which the step's block tables index."""
     is_async: bool
     """Whether `forward` only queues the work on the GPU, and returns before it is done."""
+    gives_every_position: bool
+    """Whether a span may ask for the logits of more than its last position."""
 
     def forward(self, step: Step, table: TokenTable) -> Array:
         """The logits that the step's spans ask for, in their order, on the host or on a GPU."""

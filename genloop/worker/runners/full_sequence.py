@@ -11,7 +11,13 @@ from genloop.device.base import Array
 from genloop.protocol.convention import Convention
 from genloop.protocol.limits import Capacity
 from genloop.worker.runners.base import Infer
-from genloop.worker.runners.padded import in_step_order, pick_logits, token_inputs
+from genloop.worker.runners.padded import (
+    has_every_position,
+    in_step_order,
+    pick_logits,
+    rows_of,
+    token_inputs,
+)
 from genloop.worker.step import Span, Step
 from genloop.worker.token_table import TokenTable
 
@@ -32,10 +38,12 @@ class FullSequenceRunner:
         self._infer = infer
         self._convention = convention
         self.capacity = capacity
+        self.gives_every_position = not convention.last_only
 
     def connect(self) -> Self:
         """Call the model once, to learn its vocabulary."""
-        logits = self._call(np.zeros((1, self._convention.fixed_length or 2), np.int32), [2])
+        ids = np.zeros((1, self._convention.fixed_length or 2), np.int32)
+        logits = self._call(ids, [2], [1])
         self.capacity = replace(self.capacity, vocabulary=logits.shape[1])
         return self
 
@@ -47,20 +55,24 @@ class FullSequenceRunner:
             width = min(self._width(spans[0]), self.capacity.max_context)
             # What a row holds past its length is some valid id, which serves as padding.
             ids = table.gather_runs([(span.slot, 0, width) for span in spans])
-            results.append((spans, self._call(ids.reshape(len(spans), width), lengths)))
+            logits = self._call(ids.reshape(len(spans), width), lengths, [*map(rows_of, spans)])
+            results.append((spans, logits))
         return in_step_order(all_spans, results)
 
     def release(self, slot: int) -> None:
         """There is no cache."""
 
-    def _call(self, ids: Array, lengths: list[int]) -> Array:
+    def _call(self, ids: Array, lengths: list[int], counts: list[int]) -> Array:
+        """Call the model, and return so many of each row's last logits."""
         missing = (self._convention.fixed_length or ids.shape[1]) - ids.shape[1]
         if missing:
             ids = module_of(ids).pad(ids, ((0, 0), (0, missing)))
         positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
         mask = positions < np.array(lengths)[:, None]
         outputs = self._infer(token_inputs(self._convention, ids, mask, positions))
-        return pick_logits(outputs[self._convention.logits], ids, [n - 1 for n in lengths])
+        logits = outputs[self._convention.logits]
+        self.gives_every_position &= has_every_position(logits, ids)
+        return pick_logits(logits, ids, lengths, counts)
 
     def _group(self, spans: list[Span]) -> Iterator[list[Span]]:
         """Split the spans into calls. They are sorted by length, so that each call pads little."""

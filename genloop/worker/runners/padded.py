@@ -1,5 +1,6 @@
 """Helpers for the past-KV and full-sequence runners, whose models take `[batch, tokens]` ids."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from genloop.device.base import Array
 from genloop.protocol.convention import Convention
 from genloop.protocol.errors import GenerationError
 from genloop.protocol.tensor import NUMPY_TYPES
+from genloop.worker.runtime.spans import ranges
 from genloop.worker.step import Span
 
 T = TypeVar("T")
@@ -28,15 +30,28 @@ def token_inputs(
     }
 
 
-def pick_logits(logits: Array, ids: Array, positions: Sequence[int]) -> Array:
-    """Take one position's logits from each row, as a dense copy that frees the server's buffer."""
+def has_every_position(logits: Array, ids: Array) -> bool:
+    """Whether a model's logits for `ids` are for all of them, and not only for each row's last."""
+    return bool(logits.size == ids.size * logits.shape[-1])
+
+
+def rows_of(span: Span) -> int:
+    """The rows of logits that a call gives for a span. It gives one even if none is wanted."""
+    return max(span.logits, 1)
+
+
+def pick_logits(logits: Array, ids: Array, ends: Sequence[int], counts: Sequence[int]) -> Array:
+    """From each row, take the logits of so many positions before its end.
+
+    They are a dense copy, which frees the server's buffer.
+    """
     rows, tokens = ids.shape
     if logits.shape[:-1] in ((rows,), (rows, 1)):
         return logits.reshape(rows, -1)
     # A config's reshape can fold the batch and the tokens into one dimension.
     if logits.shape[:-1] not in ((rows, tokens), (rows * tokens,)):
         raise GenerationError(f"the logits for {ids.shape} ids have the shape {logits.shape}")
-    flat = np.arange(rows) * tokens + positions
+    flat = ranges(np.arange(rows) * tokens + ends - counts, np.array(counts))
     return logits.reshape(rows * tokens, -1).take(module_of(logits).asarray(flat), axis=0)
 
 
@@ -47,9 +62,11 @@ def in_step_order(spans: Sequence[Span], results: Iterable[tuple[list[Span], Arr
         parts = tuple(map(to_host, parts))
     xp = module_of(parts[0])
     logits = xp.concatenate(parts) if len(parts) > 1 else parts[0]
-    called_spans = (span for call in called for span in call)
-    row_of = {span.slot: row for row, span in enumerate(called_spans)}
-    rows = [row_of[span.slot] for span in spans if span.logits]
+    first_rows, count = {}, 0
+    for span in itertools.chain(*called):
+        first_rows[span.slot] = count
+        count += rows_of(span)
+    rows = [first_rows[span.slot] + row for span in spans for row in range(span.logits)]
     if rows == list(range(len(logits))):
         return logits
     return logits.take(xp.asarray(rows, int), axis=0)

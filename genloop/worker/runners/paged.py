@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 class PagedRunner:
     is_paged = True
+    gives_every_position = True
 
     def __init__(
         self,

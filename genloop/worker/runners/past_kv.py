@@ -15,7 +15,14 @@ from genloop.protocol.errors import GenerationError, ModelError
 from genloop.protocol.limits import Capacity
 from genloop.protocol.tensor import NUMPY_TYPES
 from genloop.worker.runners.base import Infer
-from genloop.worker.runners.padded import batches, in_step_order, pick_logits, token_inputs
+from genloop.worker.runners.padded import (
+    batches,
+    has_every_position,
+    in_step_order,
+    pick_logits,
+    rows_of,
+    token_inputs,
+)
 from genloop.worker.runners.past_cache import Move, PastCache
 from genloop.worker.step import Span, Step
 from genloop.worker.token_table import TokenTable
@@ -68,6 +75,7 @@ class PastKvRunner:
         self._last: _Present | None = None
         self.capacity = capacity
         self.is_async = is_async
+        self.gives_every_position = not convention.last_only
 
     def connect(self) -> Self:
         """Try the model, to learn its vocabulary and its padding side."""
@@ -85,8 +93,9 @@ class PastKvRunner:
             called = spans + [spans[-1]] * (self._batch_size(len(spans)) - len(spans))
             ids = table.gather_runs([(span.slot, span.start, span.tokens) for span in called])
             rows = [_Row(span.slot, span.start) for span in called]
-            logits = self._call(rows, ids.reshape(len(rows), -1))
-            results.append((spans, logits[: len(spans)]))
+            count = rows_of(spans[0])  # Only a prompt wants several, and it is alone in its call.
+            logits = self._call(rows, ids.reshape(len(rows), -1), count)
+            results.append((spans, logits[: len(spans) * count]))
         return in_step_order(all_spans, results)
 
     def release(self, slot: int) -> None:
@@ -119,8 +128,8 @@ class PastKvRunner:
         for alike in decoding.values():
             yield from batches(alike, self._convention.max_batch)
 
-    def _call(self, rows: list[_Row], ids: Array) -> Array:
-        """Call the model, extend the cache, and return each row's last logits."""
+    def _call(self, rows: list[_Row], ids: Array, count: int = 1) -> Array:
+        """Call the model, extend the cache, and return each row's last `count` logits."""
         convention = self._convention
         batch, tokens = ids.shape
         lengths = np.array([row.length for row in rows])[:, None]
@@ -147,7 +156,9 @@ class PastKvRunner:
         if not self._rounds_shapes:
             extended = [_Row(slot, length + tokens) for slot, length in rows]
             self._last = _Present(extended, width, tensors)
-        return pick_logits(outputs[convention.logits], ids, [tokens - 1] * batch)
+        logits = outputs[convention.logits]
+        self.gives_every_position &= has_every_position(logits, ids)
+        return pick_logits(logits, ids, [tokens] * batch, [count] * batch)
 
     def _past(self, rows: list[_Row], width: int) -> dict[str, Array]:
         last, self._last = self._last, None

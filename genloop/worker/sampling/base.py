@@ -48,6 +48,13 @@ class SamplerOutput(Protocol):
         """By row, for the slots that ask for them."""
 
 
+class Scores(Protocol):
+    """The log probabilities of given tokens. On a GPU, keep it as long as a `SamplerOutput`."""
+
+    def records(self) -> NDArray[np.void]:
+        """One for each row, with at least the fields of `score_dtype(MAX_LOGPROBS)`."""
+
+
 class Sampler(Protocol):
     def add(self, slot: int, params: SamplingParams) -> None:
         """Use these parameters for the slot's rows from now on."""
@@ -64,4 +71,10 @@ class Sampler(Protocol):
         """Choose a token for each row of `logits`, and write it to `table[slot, position]`.
 
         On a GPU, `launch` takes the sampler's kernel and queues it behind the step that it holds.
+        """
+
+    def score(self, logits: Array, rows: Ints, tokens: Array, tops: Ints) -> Scores:
+        """For each of `rows`, report on `tokens[row]`, and on as many likely tokens as `tops` says.
+
+        In a row that holds NaN or +inf, no log probability is above LOWEST_LOGPROB.
         """

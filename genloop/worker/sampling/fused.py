@@ -16,7 +16,7 @@ from genloop.device.base import Array, Event, Indices, Ints
 from genloop.device.kernel_call import KernelCall, Launcher
 from genloop.protocol.request import LOWEST_LOGPROB, MAX_BIASES, MAX_LOGPROBS
 from genloop.protocol.sampling import SamplingParams, TokenLogprobs
-from genloop.worker.sampling.base import Masks, SamplerOutput, SampleRows
+from genloop.worker.sampling.base import Masks, SamplerOutput, SampleRows, Scores
 from genloop.worker.sampling.reference import min_p_margin
 
 if TYPE_CHECKING:
@@ -141,6 +141,10 @@ class FusedSampler:
         done = self._device.record_event()
         return _Output(on_device, on_host, reports, done, in_use=(settings, logits))
 
+    def score(self, logits: Array, rows: Ints, tokens: Array, tops: Ints) -> Scores:
+        reports = self._launch_logprobs(logits, rows, tokens, tops)
+        return _Scores(reports, self._device.record_event(), in_use=(logits, tokens))
+
     def _pack(
         self, rows: SampleRows, masks: Masks | None, marked_rows: Indices
     ) -> NDArray[np.uint8]:
@@ -168,11 +172,16 @@ class FusedSampler:
         wanted = np.flatnonzero(counts != _NONE)
         if not wanted.size:
             return None
-        reports = self._device.pinned(wanted.size * _REPORT.itemsize).view(_REPORT)
-        reports["row"] = wanted
-        reports["count"] = counts[wanted]
+        return self._launch_logprobs(logits, wanted, chosen, counts[wanted])
+
+    def _launch_logprobs(
+        self, logits: Array, rows: Ints | Indices, chosen: Array, counts: Ints
+    ) -> NDArray[np.void]:
+        reports = self._device.pinned(rows.size * _REPORT.itemsize).view(_REPORT)
+        reports["row"] = rows
+        reports["count"] = counts
         arguments = (logits, np.int32(logits.shape[1]), chosen, _address(reports))
-        self._kernels["logprobs", logits.dtype]((wanted.size,), (_THREADS,), arguments)
+        self._kernels["logprobs", logits.dtype]((rows.size,), (_THREADS,), arguments)
         return reports
 
     def _marks_for(self, rows: int, vocabulary: int) -> Array:
@@ -209,6 +218,17 @@ class _Output:
             top = zip(ids[:count].tolist(), values[:count].tolist(), strict=True)
             by_row[row] = TokenLogprobs(logprob, rank, list(top))
         return by_row
+
+
+@dataclass(slots=True)
+class _Scores:
+    reports: NDArray[np.void]
+    done: Event
+    in_use: object
+
+    def records(self) -> NDArray[np.void]:
+        self.done.wait()
+        return self.reports
 
 
 def _mark_lists(params: SamplingParams) -> Ints:

@@ -12,10 +12,11 @@ from numpy.typing import NDArray
 
 from genloop.device.base import Array, Indices, Ints
 from genloop.device.kernel_call import Launcher
-from genloop.protocol.request import LOWEST_LOGPROB
+from genloop.protocol.request import LOWEST_LOGPROB, MAX_LOGPROBS
 from genloop.protocol.sampling import SamplingParams, TokenLogprobs
+from genloop.protocol.scores import score_dtype
 from genloop.worker.sampling.bad_words import BadWordIndex
-from genloop.worker.sampling.base import NO_TOKEN, Masks, SamplerOutput, SampleRows
+from genloop.worker.sampling.base import NO_TOKEN, Masks, SamplerOutput, SampleRows, Scores
 
 Floats = NDArray[np.float32]
 
@@ -44,6 +45,14 @@ class _Output:
 
     def logprobs(self) -> dict[int, TokenLogprobs]:
         return self._logprobs
+
+
+@dataclass
+class _Scores:
+    _records: NDArray[np.void]
+
+    def records(self) -> NDArray[np.void]:
+        return self._records
 
 
 class ReferenceSampler:
@@ -82,6 +91,18 @@ class ReferenceSampler:
             if with_logprobs and count is not None and token != NO_TOKEN:
                 logprobs[row] = _logprobs(logits[row].astype(np.float32), token, count)
         return _Output(tokens.clip(min=0), tokens, rows.is_drafted & (tokens == drafts), logprobs)
+
+    def score(self, logits: Array, rows: Ints, tokens: Array, tops: Ints) -> Scores:
+        records = np.zeros(len(rows), score_dtype(MAX_LOGPROBS))
+        records["logprob"] = records["top_logprobs"] = LOWEST_LOGPROB
+        for record, row, top in zip(records, rows.tolist(), tops.tolist(), strict=True):
+            values = logits[row].astype(np.float32, copy=False)
+            if np.isfinite(values.max()):
+                record["logprob"], record["rank"], likeliest = _logprobs(values, tokens[row], top)
+                for place, (token, logprob) in enumerate(likeliest):
+                    record["top_ids"][place] = token
+                    record["top_logprobs"][place] = logprob
+        return _Scores(records)
 
 
 class ScoreAdjuster:
