@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from contender import Figures, Work, median_seconds
-from weights import weights_read
+from weights import bytes_read
 
 from genloop.device.host import HostDevice
 from genloop.protocol.manifest import StepManifest, read_manifest
@@ -93,7 +93,7 @@ def _on_gpu(work: Work) -> Iterator[Figures]:
     yield {
         "card": cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(),
         "bytes_per_second": bandwidth,
-        "floor_ms": 1000 * 2 * weights_read(work.shape) / bandwidth,
+        "floor_ms": 1000 * bytes_read(work.shape) / bandwidth,
     }
 
     table = device.zeros((64, 2), np.int32)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from weights import cached_a_token, weight_count
+from weights import SHAPES, cached_a_token, weight_bytes
 
 from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import DeviceKind, Quantization, Target
@@ -49,7 +49,8 @@ class Work:
 
     @property
     def target(self) -> Target:
-        return Target(self.device, "fp16" if self.on_gpu else "fp32", "python", self.quantization)
+        half = "bf16" if SHAPES[self.shape].config["torch_dtype"] == "bfloat16" else "fp16"
+        return Target(self.device, half if self.on_gpu else "fp32", "python", self.quantization)
 
     @property
     def batch(self) -> int:
@@ -79,8 +80,8 @@ class Work:
     def memory(self) -> int:
         """About what a contender takes."""
         if not self.on_gpu:
-            return 8 * weight_count(self.shape) + (1 << 29)
-        return 2 * weight_count(self.shape) + (self.limits.cache_memory or 0) + (2 << 30)
+            return 4 * weight_bytes(self.shape) + (1 << 29)
+        return weight_bytes(self.shape) + (self.limits.cache_memory or 0) + (2 << 30)
 
     def prompts(self, count: int) -> Any:
         return np.random.default_rng().integers(256, size=(count, self.tokens))

@@ -2,32 +2,72 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
 import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
-SHAPES = {
-    #       layers, hidden, heads, KV heads, MLP, vocabulary, tied
-    "tiny": (2, 64, 2, 1, 128, 512, True),
-    "135m": (30, 576, 9, 3, 1536, 49152, True),
-    "1b": (16, 2048, 32, 8, 8192, 128256, True),
-    "8b": (32, 4096, 32, 8, 14336, 128256, False),
-}
 # Drawing eight billion numbers takes minutes, so matrices go round these. It is prime, so that
 # rows do not repeat.
 _DRAWN = 4_000_037
 
-Shapes = dict[str, tuple[int, ...]]
+Config = dict[str, Any]
 
 
-def write_checkpoint(shape: str, folder: Path) -> None:
-    layers, hidden, heads, kv_heads, mlp, vocabulary, tied = SHAPES[shape]
-    config = {
+class Tensor(NamedTuple):
+    dims: tuple[int, ...]
+    read: float = 1
+    """The share of it that a step of one token reads."""
+    fill: float | None = None
+    """Every element's value. Without one they are random."""
+    dtype: str | None = None
+    """NumPy's name for its type, if that is not the config's."""
+
+
+Tensors = dict[str, Tensor]
+
+
+class Shape(NamedTuple):
+    config: Config
+    """What config.json holds, with nothing left to an engine's own defaults."""
+    layer: Callable[[Config, int], Tensors]
+    """The tensors of the layer of that index, by their names inside it."""
+
+
+def llama_layer(config: Config, index: int) -> Tensors:
+    hidden, mlp, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    query, kv = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
+    return {
+        "input_layernorm.weight": Tensor((hidden,), fill=1),
+        "self_attn.q_proj.weight": Tensor((query, hidden)),
+        "self_attn.k_proj.weight": Tensor((kv, hidden)),
+        "self_attn.v_proj.weight": Tensor((kv, hidden)),
+        "self_attn.o_proj.weight": Tensor((hidden, query)),
+        "post_attention_layernorm.weight": Tensor((hidden,), fill=1),
+        "mlp.gate_proj.weight": Tensor((mlp, hidden)),
+        "mlp.up_proj.weight": Tensor((mlp, hidden)),
+        "mlp.down_proj.weight": Tensor((hidden, mlp)),
+    }
+
+
+def gemma3_layer(config: Config, index: int) -> Tensors:
+    return llama_layer(config, index) | {
+        "self_attn.q_norm.weight": Tensor((config["head_dim"],)),
+        "self_attn.k_norm.weight": Tensor((config["head_dim"],)),
+        "pre_feedforward_layernorm.weight": Tensor((config["hidden_size"],)),
+        "post_feedforward_layernorm.weight": Tensor((config["hidden_size"],)),
+    }
+
+
+def llama_config(
+    layers: int, hidden: int, heads: int, kv_heads: int, mlp: int, vocabulary: int, tied: bool
+) -> Config:
+    return {
         "model_type": "llama",
         "architectures": ["LlamaForCausalLM"],
         "num_hidden_layers": layers,
@@ -38,7 +78,6 @@ def write_checkpoint(shape: str, folder: Path) -> None:
         "vocab_size": vocabulary,
         "tie_word_embeddings": tied,
         "max_position_embeddings": 8192,
-        # The rest are spelled out, so that no engine falls back on a default of its own.
         "head_dim": hidden // heads,
         "hidden_act": "silu",
         "rms_norm_eps": 1e-6,
@@ -47,64 +86,90 @@ def write_checkpoint(shape: str, folder: Path) -> None:
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
+
+
+_GEMMA_3_4B = llama_config(34, 2560, 8, 4, 10240, 262208, True) | {
+    "model_type": "gemma3_text",
+    "architectures": ["Gemma3ForCausalLM"],
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "sliding_window": 1024,
+    "sliding_window_pattern": 6,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    "torch_dtype": "bfloat16",
+}
+SHAPES = {
+    "tiny": Shape(llama_config(2, 64, 2, 1, 128, 512, True), llama_layer),
+    "135m": Shape(llama_config(30, 576, 9, 3, 1536, 49152, True), llama_layer),
+    "1b": Shape(llama_config(16, 2048, 32, 8, 8192, 128256, True), llama_layer),
+    "8b": Shape(llama_config(32, 4096, 32, 8, 14336, 128256, False), llama_layer),
+    "gemma-3-4b": Shape(_GEMMA_3_4B, gemma3_layer),
+}
+
+
+def write_checkpoint(shape: str, folder: Path) -> None:
+    config = SHAPES[shape].config
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
-    _write_tokenizer(vocabulary, folder)
+    _write_tokenizer(config["vocab_size"], folder)
 
     chance = np.random.default_rng(0)
-    drawn = chance.normal(0, 0.02, _DRAWN).astype(np.float16)
+    floats = chance.normal(0, 0.02, _DRAWN).astype(config["torch_dtype"])
+    packed = chance.integers(256, size=_DRAWN, dtype=np.uint8)
 
-    def tensor(dims: tuple[int, ...]) -> Any:
-        if len(dims) == 1:
-            return np.ones(dims, np.float16)
-        return np.resize(np.roll(drawn, chance.integers(_DRAWN)), dims)
+    def values(tensor: Tensor) -> Any:
+        dtype = tensor.dtype or floats.dtype
+        if tensor.fill is not None:
+            return np.full(tensor.dims, tensor.fill, dtype)
+        drawn = packed if tensor.dtype == "uint8" else floats.astype(dtype, copy=False)
+        return np.resize(np.roll(drawn, chance.integers(_DRAWN)), tensor.dims)
 
-    def write(file: str, shapes: Shapes) -> None:
-        tensors = {name: tensor(dims) for name, dims in shapes.items()}
-        save_file(tensors, folder / file, {"format": "pt"})
+    def write(file: str, tensors: Tensors) -> None:
+        arrays = {name: values(tensor) for name, tensor in tensors.items()}
+        save_file(arrays, folder / file, {"format": "pt"})
 
-    shards = {f"{i}.safetensors": shapes for i, shapes in enumerate(_shards(shape))}
+    shards = {f"{i}.safetensors": tensors for i, tensors in enumerate(_shards(shape))}
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(write, shards, shards.values()))
-    places = {name: file for file, shapes in shards.items() for name in shapes}
+    places = {name: file for file, tensors in shards.items() for name in tensors}
     index = {"metadata": {}, "weight_map": places}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
-def weight_count(shape: str) -> int:
-    return sum(math.prod(dims) for shapes in _shards(shape) for dims in shapes.values())
+def weight_bytes(shape: str) -> int:
+    return sum(_bytes(tensor) for tensors in _shards(shape) for tensor in tensors.values())
 
 
-def weights_read(shape: str) -> int:
-    """By one step, which reads only a row of an untied embedding."""
-    _, hidden, *_, vocabulary, tied = SHAPES[shape]
-    return weight_count(shape) - (0 if tied else vocabulary * hidden)
+def bytes_read(shape: str) -> float:
+    """By a step of one token: the active weights."""
+    tensors = [tensor for tensors in _shards(shape) for tensor in tensors.values()]
+    return sum(_bytes(tensor) * tensor.read for tensor in tensors)
 
 
 def cached_a_token(shape: str) -> int:
-    layers, hidden, heads, kv_heads, *_ = SHAPES[shape]
-    return 2 * layers * kv_heads * hidden // heads
+    """The number of keys' and values' elements."""
+    tensors = [item for tensors in _shards(shape) for item in tensors.items()]
+    return sum(2 * tensor.dims[0] for name, tensor in tensors if name.endswith(".k_proj.weight"))
 
 
-def _shards(shape: str) -> Iterator[Shapes]:
-    layers, hidden, heads, kv_heads, mlp, vocabulary, tied = SHAPES[shape]
-    yield {"model.embed_tokens.weight": (vocabulary, hidden), "model.norm.weight": (hidden,)}
-    if not tied:
-        yield {"lm_head.weight": (vocabulary, hidden)}
-    kv = hidden // heads * kv_heads
-    layer: Shapes = {
-        "input_layernorm": (hidden,),
-        "self_attn.q_proj": (hidden, hidden),
-        "self_attn.k_proj": (kv, hidden),
-        "self_attn.v_proj": (kv, hidden),
-        "self_attn.o_proj": (hidden, hidden),
-        "post_attention_layernorm": (hidden,),
-        "mlp.gate_proj": (mlp, hidden),
-        "mlp.up_proj": (mlp, hidden),
-        "mlp.down_proj": (hidden, mlp),
+def _bytes(tensor: Tensor) -> int:
+    return math.prod(tensor.dims) * np.dtype(tensor.dtype or "float16").itemsize
+
+
+def _shards(shape: str) -> Iterator[Tensors]:
+    config, layer = SHAPES[shape]
+    hidden, tied = config["hidden_size"], config["tie_word_embeddings"]
+    yield {
+        "model.embed_tokens.weight": Tensor((config["vocab_size"], hidden), read=int(tied)),
+        "model.norm.weight": Tensor((hidden,), fill=1),
     }
-    for index in range(layers):
-        yield {f"model.layers.{index}.{name}.weight": dims for name, dims in layer.items()}
+    if not tied:
+        yield {"lm_head.weight": Tensor((config["vocab_size"], hidden))}
+    for index in range(config["num_hidden_layers"]):
+        yield {f"model.layers.{index}.{name}": each for name, each in layer(config, index).items()}
 
 
 def _write_tokenizer(vocabulary: int, folder: Path) -> None:
