@@ -15,6 +15,8 @@ from safetensors.numpy import save_file
 # Drawing eight billion numbers takes minutes, so matrices go round these. It is prime, so that
 # rows do not repeat.
 _DRAWN = 4_000_037
+# It stands for 2 ** -7, which makes random 4-bit floats about as large as the other weights.
+_MXFP4_EXPONENT = 120
 
 Config = dict[str, Any]
 
@@ -64,6 +66,24 @@ def gemma3_layer(config: Config, index: int) -> Tensors:
     }
 
 
+def gpt_oss_layer(config: Config, index: int) -> Tensors:
+    hidden, mlp = config["hidden_size"], config["intermediate_size"]
+    count = config["num_local_experts"]
+    share = config["num_experts_per_tok"] / count
+    tensors = {name: each for name, each in llama_layer(config, index).items() if "mlp" not in name}
+    tensors["self_attn.sinks"] = Tensor((config["num_attention_heads"],))
+    tensors["mlp.router.weight"] = Tensor((count, hidden))
+    # Random biases would make all tokens alike, and they would then share a few experts.
+    for module in (*(f"self_attn.{part}_proj" for part in "qkvo"), "mlp.router"):
+        tensors[f"{module}.bias"] = Tensor(tensors[f"{module}.weight"].dims[:1], fill=0)
+    for part, rows, width in (("gate_up_proj", 2 * mlp, hidden), ("down_proj", hidden, mlp)):
+        name, blocks = f"mlp.experts.{part}", (count, rows, width // 32)
+        tensors[f"{name}_blocks"] = Tensor((*blocks, 16), share, dtype="uint8")
+        tensors[f"{name}_scales"] = Tensor(blocks, share, fill=_MXFP4_EXPONENT, dtype="uint8")
+        tensors[f"{name}_bias"] = Tensor((count, rows), share, fill=0)
+    return tensors
+
+
 def llama_config(
     layers: int, hidden: int, heads: int, kv_heads: int, mlp: int, vocabulary: int, tied: bool
 ) -> Config:
@@ -101,12 +121,23 @@ _GEMMA_3_4B = llama_config(34, 2560, 8, 4, 10240, 262208, True) | {
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     "torch_dtype": "bfloat16",
 }
+_GPT_OSS_20B = llama_config(24, 2880, 64, 8, 2880, 201088, False) | {
+    "model_type": "gpt_oss",
+    "architectures": ["GptOssForCausalLM"],
+    "head_dim": 64,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "quantization_config": {"quant_method": "mxfp4"},
+    "torch_dtype": "bfloat16",
+}
 SHAPES = {
     "tiny": Shape(llama_config(2, 64, 2, 1, 128, 512, True), llama_layer),
     "135m": Shape(llama_config(30, 576, 9, 3, 1536, 49152, True), llama_layer),
     "1b": Shape(llama_config(16, 2048, 32, 8, 8192, 128256, True), llama_layer),
     "8b": Shape(llama_config(32, 4096, 32, 8, 14336, 128256, False), llama_layer),
     "gemma-3-4b": Shape(_GEMMA_3_4B, gemma3_layer),
+    "gpt-oss-20b": Shape(_GPT_OSS_20B, gpt_oss_layer),
 }
 
 
