@@ -84,6 +84,40 @@ def gpt_oss_layer(config: Config, index: int) -> Tensors:
     return tensors
 
 
+def qwen3_5_layer(config: Config, index: int) -> Tensors:
+    hidden, size = config["hidden_size"], config["head_dim"]
+    tensors = llama_layer(config, index) | {
+        # A norm stores its gain less one.
+        "input_layernorm.weight": Tensor((hidden,)),
+        "post_attention_layernorm.weight": Tensor((hidden,)),
+    }
+    if config["layer_types"][index] == "full_attention":
+        return tensors | {
+            "self_attn.q_proj.weight": Tensor((2 * config["num_attention_heads"] * size, hidden)),
+            "self_attn.q_norm.weight": Tensor((size,)),
+            "self_attn.k_norm.weight": Tensor((size,)),
+        }
+    heads = config["linear_num_value_heads"]
+    values, qkv = _linear_attention_widths(config)
+    return {name: each for name, each in tensors.items() if "self_attn" not in name} | {
+        "linear_attn.in_proj_qkv.weight": Tensor((qkv, hidden)),
+        "linear_attn.in_proj_z.weight": Tensor((values, hidden)),
+        "linear_attn.in_proj_a.weight": Tensor((heads, hidden)),
+        "linear_attn.in_proj_b.weight": Tensor((heads, hidden)),
+        "linear_attn.conv1d.weight": Tensor((qkv, 1, config["linear_conv_kernel_dim"]), fill=0.25),
+        "linear_attn.A_log": Tensor((heads,), fill=-2),
+        "linear_attn.dt_bias": Tensor((heads,)),
+        "linear_attn.norm.weight": Tensor((config["linear_value_head_dim"],), fill=1),
+        "linear_attn.out_proj.weight": Tensor((hidden, values)),
+    }
+
+
+def _linear_attention_widths(config: Config) -> tuple[int, int]:
+    """That of the values, and that of the queries, keys and values together."""
+    values = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+    return values, values + 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"]
+
+
 def llama_config(
     layers: int, hidden: int, heads: int, kv_heads: int, mlp: int, vocabulary: int, tied: bool
 ) -> Config:
@@ -131,12 +165,27 @@ _GPT_OSS_20B = llama_config(24, 2880, 64, 8, 2880, 201088, False) | {
     "quantization_config": {"quant_method": "mxfp4"},
     "torch_dtype": "bfloat16",
 }
+_QWEN_3_5_4B = llama_config(32, 2560, 16, 4, 9216, 248320, True) | {
+    "model_type": "qwen3_5_text",
+    "architectures": ["Qwen3_5ForCausalLM"],
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "rope_theta": 1e7,
+    "partial_rotary_factor": 0.25,
+    "torch_dtype": "bfloat16",
+}
 SHAPES = {
     "tiny": Shape(llama_config(2, 64, 2, 1, 128, 512, True), llama_layer),
     "135m": Shape(llama_config(30, 576, 9, 3, 1536, 49152, True), llama_layer),
     "1b": Shape(llama_config(16, 2048, 32, 8, 8192, 128256, True), llama_layer),
     "8b": Shape(llama_config(32, 4096, 32, 8, 14336, 128256, False), llama_layer),
     "gemma-3-4b": Shape(_GEMMA_3_4B, gemma3_layer),
+    "qwen3.5-4b": Shape(_QWEN_3_5_4B, qwen3_5_layer),
     "gpt-oss-20b": Shape(_GPT_OSS_20B, gpt_oss_layer),
 }
 
@@ -184,6 +233,18 @@ def cached_a_token(shape: str) -> int:
     """The number of keys' and values' elements."""
     tensors = [item for tensors in _shards(shape) for item in tensors.items()]
     return sum(2 * tensor.dims[0] for name, tensor in tensors if name.endswith(".k_proj.weight"))
+
+
+def state_bytes(shape: str) -> int:
+    """Of one stream's recurrent state on a GPU: a matrix in fp32, and its convolution's inputs."""
+    config = SHAPES[shape].config
+    layers: int = config.get("layer_types", []).count("linear_attention")
+    if not layers:
+        return 0
+    values, qkv = _linear_attention_widths(config)
+    matrices: int = 4 * values * config["linear_key_head_dim"]
+    inputs: int = 2 * qkv * (config["linear_conv_kernel_dim"] - 1)
+    return layers * (matrices + inputs)
 
 
 def _bytes(tensor: Tensor) -> int:
