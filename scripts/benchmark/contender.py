@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from weights import SHAPES, cached_a_token, weight_bytes
+from weights import SHAPES, cached_a_token, state_bytes, weight_bytes
 
 from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import DeviceKind, Quantization, Target
+from genloop.worker.runtime.state import pool_rows
 
 Figures = dict[str, Any]
 FAILED = "failed"
@@ -74,7 +75,9 @@ class Work:
         if not self.on_gpu:
             return Limits(max_context=max(128, 2 * self.tokens))
         tokens = 256 * -(-2 * self.tokens // 256) * 256
-        return Limits(max_streams=256, cache_memory=2 * tokens * cached_a_token(self.shape))
+        cache = 2 * tokens * cached_a_token(self.shape)
+        states = pool_rows(256, is_padded=True) * state_bytes(self.shape)
+        return Limits(max_streams=256, cache_memory=cache + states)
 
     @property
     def memory(self) -> int:
