@@ -14,6 +14,7 @@ from genloop.worker.runtime.state import StatePool
 from tests.support.checkpoints import VOCABULARY
 from tests.support.hybrid import HYBRIDS
 from tests.support.oracle import Oracle
+from tests.support.quantized import RECIPES, save_quantized
 from tests.unit.test_runtime import TOLERANCE
 
 STREAMS, CONTEXT = 8, 768
@@ -28,7 +29,7 @@ def precision(request):
 class Slots:
     """Feeds a known text to each slot, and notes how far the logits are from transformers'."""
 
-    def __init__(self, checkpoint, precision="fp32", quantization=None):
+    def __init__(self, checkpoint, precision="fp32", quantization=None, oracle=None):
         device, gpu = ("cpu", None) if precision == "fp32" else ("cuda", 0)
         target = Target(device, precision, quantization=quantization)
         folder = cached_export(str(checkpoint), target) / "genloop_step" / "1"
@@ -38,7 +39,7 @@ class Slots:
         )
         self.random = np.random.default_rng(0)
         self._blocks = self.random.permutation(self.host.capacity.blocks).reshape(STREAMS, -1)
-        self._oracle = Oracle(checkpoint)
+        self._oracle = Oracle(oracle or checkpoint)
         self._tolerance = TOLERANCE[precision] + TOLERANCE.get(quantization, 0)
         self._texts, self._expected, self.done = {}, {}, {}
         self._errors = []
@@ -98,6 +99,16 @@ def test_streams_that_come_go_wait_and_restart_give_the_logits_of_transformers(
 
 def test_quantized_logits_stay_near(hybrid, precision):
     slots = Slots(hybrid(), precision, "int8")
+    slots.begin(0, 41)
+    slots.step((0, 40, 4))
+    slots.step((0, 1, 1))
+    slots.check()
+
+
+@pytest.mark.parametrize("recipe", ["awq", "fp8-block"])
+def test_a_quantized_checkpoint_equals_its_dequantized_weights(hybrid, tmp_path, precision, recipe):
+    quantized, floats = save_quantized(hybrid("published"), RECIPES[recipe], tmp_path)
+    slots = Slots(quantized, precision, oracle=floats)
     slots.begin(0, 41)
     slots.step((0, 40, 4))
     slots.step((0, 1, 1))
