@@ -14,7 +14,7 @@ from genloop.export.rows import Array, as_fp32, as_rows
 from genloop.protocol.manifest import Quantization
 
 BLOCK = 32
-FP8_BLOCK = 128
+WIDE_BLOCK = 128
 _FP8_MAX = 448
 
 
@@ -27,20 +27,27 @@ def quantized_product(
     kind: Quantization,
 ) -> ir.Value:
     """`x` times the transpose of the matrix that `read` gives, which is `[out, in]`."""
-    scheme = Scheme(kind, FP8_BLOCK if kind == "fp8" else BLOCK)
+    on_cpu = graph.float_type == ir.DataType.FLOAT
+    # A GPU's step is as long as its reads, and 8 bits lose next to nothing by having fewer scales.
+    has_wide_blocks = kind == "fp8" or (
+        kind == "int8" and not on_cpu and shape[1] % WIDE_BLOCK == 0
+    )
+    block = WIDE_BLOCK if has_wide_blocks else BLOCK
+    scheme = Scheme(kind, block)
 
     def rounded(rows: Array) -> QuantizedRows:
-        return QuantizedRows(*quantize_fp8(rows) if kind == "fp8" else quantize(rows, scheme.bits))
+        if kind == "fp8":
+            return QuantizedRows(*quantize_fp8(rows))
+        return QuantizedRows(*quantize(rows, scheme.bits, block))
 
     matrix = QuantizedMatrix(shape, scheme, as_rows(read, shape).map(rounded))
     # On the CPU, activations are rounded to 8 bits too, block by block, which makes it fast.
-    on_cpu = graph.float_type == ir.DataType.FLOAT
     return matrix_product(graph, x, name, matrix, int8_activations=on_cpu)
 
 
 def quantize_fp8(matrix: Array) -> tuple[Array, Array]:
     """E4M3 values, and a scale for each block. A weight is `value * scale`."""
-    blocks = _in_blocks(matrix, FP8_BLOCK)
+    blocks = _in_blocks(matrix, WIDE_BLOCK)
     # The kernels multiply in half precision, so a scale is one that bf16 holds exactly.
     scaled = np.abs(blocks)
     largest = scaled.max(axis=2, keepdims=True)
@@ -49,10 +56,10 @@ def quantize_fp8(matrix: Array) -> tuple[Array, Array]:
     return values.reshape(len(matrix), -1)[:, : matrix.shape[1]], scales[..., 0]
 
 
-def quantize(matrix: Array, bits: int) -> tuple[Array, Array]:
+def quantize(matrix: Array, bits: int, block: int = BLOCK) -> tuple[Array, Array]:
     """Packed levels, and a scale for each block. A weight is `(level - 2**(bits - 1)) * scale`."""
     # A block's weights are put on the middle axis, since NumPy is slow along a short last one.
-    blocks = _in_blocks(matrix, BLOCK).transpose(0, 2, 1).copy()
+    blocks = _in_blocks(matrix, block).transpose(0, 2, 1).copy()
     middle = 1 << (bits - 1)
     # There is one more level below zero than above, so the scale's sign gives it to the extreme.
     high, low = blocks.max(axis=1, keepdims=True), blocks.min(axis=1, keepdims=True)
