@@ -18,6 +18,7 @@ from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
 from genloop.repository import exports, source
+from genloop.repository.fit import Destination
 from genloop.repository.scratch import flush, reserved, scratch_folder
 from genloop.repository.user_files import check_user_files
 
@@ -33,6 +34,7 @@ def deploy(
     device: Annotated[DeviceChoice, Option(help="auto is cuda.")] = DeviceChoice.auto,
     dtype: flags.Dtype = DtypeChoice.auto,
     quantize: flags.Quantize = QuantizeChoice.none,
+    revision: flags.Revision = None,
     *,
     settings: Settings,
     openai: Annotated[GatewayFlags, Without("api_key", "api_server_count")],
@@ -55,8 +57,9 @@ def deploy(
     name_models([settings.name], openai.options().served_names)
     directory = directory.resolve()
     _check_empty(directory)
+    model = source.at_revision(model, revision)
     progress(f"Fetching {model}")
-    checkpoint = source.fetch(model)
+    checkpoint = source.fetch(model, destination=Destination(target, directory))
     progress(f"Exporting for {target.device}")
     directory.mkdir(parents=True, exist_ok=True)
     with reserved(directory, ["models"]), scratch_folder(directory) as scratch:

@@ -13,6 +13,7 @@ from genloop.protocol.convention import Overrides
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import DeviceKind, Precision, Quantization
 from genloop.protocol.settings import Settings
+from genloop.repository import source
 
 
 class DeviceChoice(enum.StrEnum):
@@ -95,6 +96,10 @@ TOKENIZER_HELP = "A name on the Hugging Face Hub, or a folder."
 Tokenizer = Annotated[
     str | None, Option(help=f"For an ONNX file. {TOKENIZER_HELP} Default: the file's folder.")
 ]
+Revision = Annotated[
+    str | None,
+    Option(help="A branch, tag or commit on the Hub: MODEL's, or else that of --tokenizer."),
+]
 Override = Annotated[
     list[str] | None,
     Option(metavar="KEY=VALUE", help=f"Repeatable. Keys: {', '.join(Overrides.names())}."),
@@ -114,6 +119,7 @@ class Loading:
     device: Device = DeviceChoice.auto
     dtype: Dtype = DtypeChoice.auto
     quantize: Quantize = QuantizeChoice.none
+    revision: Revision = None
     tokenizer: Tokenizer = None
     override: Override = None
     convert: Annotated[
@@ -121,12 +127,13 @@ class Loading:
     ] = True
 
     def served(self, model: str, settings: Settings) -> Served:
+        model, tokenizer = apply_revision(model, self.tokenizer, self.revision)
         return Served(
             model,
             settings,
             self.device.kind,
             self.dtype.precision,
-            self.tokenizer,
+            tokenizer,
             Overrides.parse(self.override or []),
             self.quantize.quantization,
             self.convert,
@@ -143,6 +150,15 @@ class Triton:
         Option(help="A folder of further Triton backends, such as onnxruntime or tensorrt."),
     ] = None
     log_file: LogFile = None
+
+
+def apply_revision(
+    model: str, tokenizer: str | None, revision: str | None
+) -> tuple[str, str | None]:
+    """Give --revision to the name on the Hub, which beside an ONNX file is the tokenizer's."""
+    if tokenizer and source.is_onnx_file(model):
+        return model, source.at_revision(tokenizer, revision)
+    return source.at_revision(model, revision), tokenizer
 
 
 def replica_gpus(gpus: str | None, replicas: int | None = None) -> tuple[int, ...]:

@@ -15,8 +15,9 @@ from genloop.protocol.convention import Overrides
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
-from genloop.repository import exports
+from genloop.repository import exports, source
 from genloop.repository.attach import attach as attach_model
+from genloop.repository.fit import Destination
 from genloop.repository.scratch import reserved
 from genloop.repository.user_files import check_user_files
 
@@ -38,6 +39,7 @@ def export(
     device: flags.Device = DeviceChoice.auto,
     dtype: flags.Dtype = DtypeChoice.auto,
     quantize: flags.Quantize = QuantizeChoice.none,
+    revision: flags.Revision = None,
     tokenizer: flags.Tokenizer = None,
     gpus: flags.Gpus = None,
     step_only: Annotated[
@@ -48,6 +50,7 @@ def export(
 ) -> None:
     """Write MODEL into a Triton model repository. Exporting for cuda needs no GPU."""
     settings = replace(settings, gpus=flags.replica_gpus(gpus))
+    model, tokenizer = flags.apply_revision(model, tokenizer, revision)
     for_tensorrt = backend is BackendChoice.tensorrt
     kind = device.kind or ("cuda" if for_tensorrt else choose_device(progress))
     precision = dtype.precision or choose_precision(kind, None, settings.gpus)
@@ -60,7 +63,10 @@ def export(
     if not settings.in_process:
         names += settings.step_names + settings.draft_names
     exports.check_destination(directory, names, overwrite)
-    opened = checkpoint_to_export(model, tokenizer, target, dtype.precision, settings, progress)
+    destination = Destination(target, directory)
+    opened = checkpoint_to_export(
+        model, tokenizer, destination, dtype.precision, settings, progress
+    )
     with opened as (checkpoint, target):
         directory.mkdir(parents=True, exist_ok=True)
         with reserved(directory, names):
@@ -104,6 +110,7 @@ def attach(
     step_model: Annotated[str, Argument(help="The model in it that turns token ids into logits.")],
     tokenizer: Annotated[str, Option(help=flags.TOKENIZER_HELP)],
     settings: AttachSettings,
+    revision: flags.Revision = None,
     override: flags.Override = None,
     device: Annotated[DeviceChoice, Option(help="auto follows STEP_MODEL.")] = DeviceChoice.auto,
     bundle: flags.Bundle = False,
@@ -111,6 +118,7 @@ def attach(
 ) -> None:
     """Add a generation model beside STEP_MODEL, and change nothing else."""
     name = settings.name
+    tokenizer = source.at_revision(tokenizer, revision)
     overrides = Overrides.parse(override or [])
     check_user_files(settings)
     if not directory.is_dir():

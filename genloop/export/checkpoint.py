@@ -10,12 +10,16 @@ from genloop.export.decoder import Decoder
 from genloop.export.families import FAMILIES
 from genloop.export.files import read_json, with_plain_json
 from genloop.export.unsupported import check_config
+from genloop.export.weight_kinds import explain_files
 from genloop.protocol.errors import SetupError
 
 _CONFIG = "config.json"
 
 
 def read_decoder(folder: Path) -> Decoder:
+    if not (folder / _CONFIG).exists():
+        explanation = explain_files(path.name for path in folder.glob("*"))
+        raise SetupError(f"{folder / _CONFIG} cannot be read: there is no such file. {explanation}")
     fields = read_json(folder / _CONFIG)
     check_config(fields, FAMILIES)
     _check_supported(fields)

@@ -22,7 +22,7 @@ from genloop.protocol.manifest import Precision, StepManifest, Target
 
 _log = logging.getLogger(__name__)
 
-_TOWERS = re.compile(
+TOWERS = re.compile(
     r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
 )
 
@@ -56,7 +56,7 @@ class StepGraph:
         caches = tuple(net.attention.caches)
         if not target.standard and caches != self.manifest.caches:
             self.manifest = replace(self.manifest, cache_tensors=caches)
-        if weights.ignore(_TOWERS):
+        if weights.ignore(TOWERS):
             _log.warning("Only the checkpoint's text model is served. It takes no images or audio.")
         weights.warn_of_unclaimed()
 

@@ -39,6 +39,8 @@ class StoredTensor:
     dtype: str
     """As safetensors names it, such as BF16."""
     shape: tuple[int, ...]
+    size: int
+    """In bytes."""
 
     def read(self) -> Array:
         return self._read(0, self.shape)
@@ -65,7 +67,9 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     except (OSError, SafetensorError) as error:
         raise SetupError(f"{path} cannot be read ({error}). Fetch it again.") from error
     header.pop("__metadata__", None)
-    return {
-        name: StoredTensor(path, start + it["data_offsets"][0], it["dtype"], tuple(it["shape"]))
-        for name, it in header.items()
-    }
+    tensors = {}
+    for name, fields in header.items():
+        first, end = fields["data_offsets"]
+        shape = tuple(fields["shape"])
+        tensors[name] = StoredTensor(path, start + first, fields["dtype"], shape, end - first)
+    return tensors

@@ -12,6 +12,7 @@ from genloop.export.files import optional_json, read_json
 from genloop.export.quantized.config import OTHER_COPY, read_format
 from genloop.export.rows import Array, Rows, in_ranges
 from genloop.export.tensor_files import StoredTensor, list_tensors
+from genloop.export.weight_kinds import explain_files
 from genloop.protocol.errors import SetupError
 
 _log = logging.getLogger(__name__)
@@ -180,10 +181,8 @@ def weight_files(folder: Path, named_file: str | None) -> list[str]:
     candidates = entry_files(named_file)
     entry = next((name for name in candidates if (folder / name).exists()), None)
     if entry is None:
-        raise SetupError(
-            f"{folder} has no {' or '.join(candidates)}. Pickled weights are never loaded, "
-            "because they can run code: save the checkpoint as safetensors."
-        )
+        explanation = explain_files(path.name for path in folder.iterdir())
+        raise SetupError(f"{folder} has no {' or '.join(candidates)}. {explanation}")
     if entry.endswith(".safetensors"):
         return [entry]
     weight_map = read_json(folder / entry).get("weight_map")

@@ -28,6 +28,7 @@ from genloop.protocol.manifest import (
 from genloop.protocol.settings import Settings
 from genloop.repository import exports, source
 from genloop.repository.cache import Progress, cached_export
+from genloop.repository.fit import Destination, replica_memory
 from genloop.repository.onnx_file import host_onnx_file, host_standard_export
 from genloop.repository.user_files import add_user_files, check_user_files
 
@@ -74,17 +75,18 @@ def choose_precision(
 def checkpoint_to_export(
     model: str,
     tokenizer: str | None,
-    target: Target,
+    destination: Destination,
     asked: Precision | None,
     settings: Settings,
     progress: Progress,
 ) -> Iterator[tuple[Path, Target]]:
     """The checkpoint that `model` is or holds, and its target. `asked` is the user's --dtype."""
+    target = destination.target
     if not source.is_onnx_file(model):
         if tokenizer:
             raise SetupError("--tokenizer is for an ONNX file, not a checkpoint.")
         progress(f"Fetching {model}")
-        yield source.fetch(model), target
+        yield source.fetch(model, destination=destination), target
         return
     path, gpu = Path(model).expanduser(), settings.gpus[0]
     progress(f"Reading {path}")
@@ -113,6 +115,7 @@ def _write_models(folder: Path, served: Served, device: DeviceKind, progress: Pr
     backend: Backend = "python" if has_in_place_attention() else "onnxruntime"
     precision = choose_precision(device, served.precision, settings.gpus)
     target = Target(device, precision, backend, served.quantization)
+    memory = replica_memory(device, settings.gpus)
     if target.standard:
         settings.check_standard_graph(is_hosted=True)
         progress(
@@ -121,11 +124,11 @@ def _write_models(folder: Path, served: Served, device: DeviceKind, progress: Pr
             "slowly, and ever more so as the context grows."
         )
         host_standard_export(
-            cached_export(served.model, target, progress), folder, settings, device
+            cached_export(served.model, target, progress, memory), folder, settings, device
         )
         return
     draft = cached_export(settings.draft_model, target, progress) if settings.draft_model else None
-    export = cached_export(served.model, target, progress)
+    export = cached_export(served.model, target, progress, memory)
     exports.link_repository(export, folder, settings, draft)
 
 

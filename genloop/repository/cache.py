@@ -16,6 +16,7 @@ from genloop.protocol import manifest
 from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
 from genloop.repository import configs, exports, source
+from genloop.repository.fit import Destination
 from genloop.repository.scratch import flush, scratch_folder
 
 Progress = exports.Progress
@@ -37,15 +38,21 @@ def exports_folder() -> Path:
     return cache_folder() / "exports"
 
 
-def cached_export(model: str, target: Target, progress: Progress = lambda _: None) -> Path:
-    """A repository for `model` under the default settings. A hit uses no network."""
+def cached_export(
+    model: str, target: Target, progress: Progress = lambda _: None, memory: int | None = None
+) -> Path:
+    """A repository for `model` under the default settings. A hit uses no network.
+
+    Weights that would take more than `memory` bytes are not exported.
+    """
     local = source.find_local(model)
     if local:
         export = _place(local, target)
         if not _damaged_file(export):
             return export
     progress(f"Fetching {model}")
-    checkpoint = source.fetch(model)
+    destination = Destination(target, exports_folder(), room_remedy(), memory)
+    checkpoint = source.fetch(model, destination=destination)
     export = _place(checkpoint, target)
 
     def write(folder: Path) -> None:
@@ -105,7 +112,10 @@ def _damaged_file(export: Path) -> Path | None:
 
 
 def _place(checkpoint: Path, target: Target) -> Path:
-    """Where its export belongs. A change to the checkpoint or the exporter gives another place."""
+    """Where its export belongs. A change to the checkpoint or the exporter gives another place.
+
+    A snapshot from the hub has its commit in its path, so each revision has its own.
+    """
     paths = {path for pattern in _CHECKPOINT_FILES for path in checkpoint.glob(pattern)}
     stats = {str(path): path.stat() for path in sorted(paths) if path.is_file()}
     files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]

@@ -155,8 +155,8 @@ def download(monkeypatch, tmp_path):
     snapshot = tmp_path / "commit"
 
     def fetch(repository):
-        def snapshot_download(model, allow_patterns, revision=snapshot.name):
-            assert revision == snapshot.name
+        def snapshot_download(model, allow_patterns, revision):
+            assert revision == (snapshot.name if snapshot.exists() else None)
             for name in filter_repo_objects(files(repository), allow_patterns=allow_patterns):
                 (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(repository / name, snapshot / name)

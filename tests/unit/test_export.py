@@ -53,7 +53,7 @@ def test_the_checked_in_repository_is_the_default_export_without_weights(smollm2
 @pytest.mark.parametrize(
     ("name", "config", "message"),
     [
-        ("llama", {"model_type": "gemma"}, "model_type is 'gemma'; genloop exports gpt2, llama"),
+        ("llama", {"model_type": "gemma"}, "model_type is 'gemma'; genloop exports .*llama"),
         ("llama", {"model_type": None}, "model_type is None"),
         ("llama", {"auto_map": {"AutoConfig": "x.Y"}}, "remote code"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),

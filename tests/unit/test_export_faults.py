@@ -93,10 +93,10 @@ def test_of_two_exports_to_one_name_one_wins_and_the_other_is_told(tiny, tmp_pat
 def test_an_export_that_ends_during_anothers_download_is_kept(tiny, tmp_path, monkeypatch):
     fetch = cache.source.fetch
 
-    def slow_fetch(model):
+    def slow_fetch(model, **options):
         monkeypatch.undo()
         export(tiny(), tmp_path)
-        return fetch(model)
+        return fetch(model, **options)
 
     monkeypatch.setattr(cache.source, "fetch", slow_fetch)
     with pytest.raises(SetupError, match=r"exists\. Pass --overwrite"):
@@ -110,6 +110,8 @@ from genloop import SetupError
 from genloop.cli import app
 from genloop.protocol.manifest import Target
 from genloop.repository.cache import cached_export
+from genloop.repository.fit import Destination
+Destination.check_disks = lambda *_: None  # As if the disk filled up after this check.
 checkpoint, disk = sys.argv[1], pathlib.Path(sys.argv[2])
 os.environ["GENLOOP_CACHE"] = str(disk / "cache")
 def export():

@@ -1,0 +1,72 @@
+"""How large a checkpoint's exported weights will be, from its tensors' headers alone."""
+
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from genloop.export.decoder import Decoder
+from genloop.export.graph import TOWERS
+from genloop.export.quantize import BLOCK, FP8_BLOCK
+from genloop.export.tensor_files import list_tensors
+from genloop.export.weights import FLOATS, weight_files
+from genloop.protocol.manifest import Quantization, Target
+
+_LAYER = re.compile(r"\b(?:layers|h)\.(\d+)\.")
+_EMBEDDING = re.compile(r"embed_tokens|\bw[tp]e\.")
+
+
+class TensorHeader(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    size: int
+    """Its bytes in the checkpoint."""
+
+
+def read_headers(folder: Path, named_file: str | None) -> dict[str, TensorHeader]:
+    return {
+        name: TensorHeader(tensor.dtype, tensor.shape, tensor.size)
+        for file in weight_files(folder, named_file)
+        for name, tensor in list_tensors(folder / file).items()
+    }
+
+
+def exported_size(tensors: Mapping[str, TensorHeader], decoder: Decoder, target: Target) -> int:
+    """In bytes. It leaves out rotary tables and repeated scales, so it errs on the low side."""
+    float_bytes = 4 if target.device == "cpu" or target.precision == "fp32" else 2
+    head_bytes = _quantized_bytes("int8", float_bytes)
+    total = 0.0
+    for name, tensor in tensors.items():
+        if not _is_exported(name, decoder):
+            continue
+        count = math.prod(tensor.shape)
+        if tensor.dtype not in FLOATS:
+            has_operator = (target.device == "cuda" and not target.standard) or ".experts." in name
+            is_expanded = tensor.dtype == "F8_E4M3" and not has_operator
+            total += count * float_bytes if is_expanded else tensor.size
+        elif not target.quantization or len(tensor.shape) < 2 or _EMBEDDING.search(name):
+            total += count * float_bytes
+        elif "lm_head." in name:
+            total += count * head_bytes
+        else:
+            total += count * _quantized_bytes(target.quantization, float_bytes)
+    if target.quantization and decoder.tied:
+        total += decoder.vocabulary * decoder.hidden * head_bytes
+    return int(total)
+
+
+def _is_exported(name: str, decoder: Decoder) -> bool:
+    layer = _LAYER.search(name)
+    if layer and int(layer[1]) >= decoder.layers:
+        return False
+    is_second_copy = decoder.tied and "lm_head." in name
+    is_mask = name.endswith(".attn.bias")
+    return not (is_second_copy or is_mask or TOWERS.match(name) or name.startswith("mtp."))
+
+
+def _quantized_bytes(kind: Quantization, float_bytes: int) -> float:
+    """For one weight, with its share of a scale."""
+    if kind == "fp8":
+        return 1 + 4 / FP8_BLOCK
+    return (0.5 if kind == "int4" else 1) + float_bytes / BLOCK
