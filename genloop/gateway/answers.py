@@ -58,6 +58,9 @@ class Answer(ABC):
             self._counted_prompts.add(prompt)
             self.usage.prompt_tokens += chunk.num_input_tokens
         self.usage.output_tokens += chunk.num_output_tokens
+        # A prompt counts once, and its other choices reuse what the first has computed.
+        if chunk.num_cached_tokens and not chunk.index:
+            self.usage.cached_tokens += chunk.num_cached_tokens
         return prompt * self.task.n + chunk.index
 
 
@@ -142,9 +145,11 @@ def _merged(chunks: list[Chunk]) -> Chunk:
     """Consecutive chunks of one sequence as one. The gateway's chunks have no token ids."""
     last = chunks[-1]
     logprobs = [token for chunk in chunks for token in chunk.logprobs or ()]
+    scores = [token for chunk in chunks for token in chunk.prompt_logprobs or ()]
     return replace(
         last,
         text="".join([chunk.text for chunk in chunks]),
         num_output_tokens=sum([chunk.num_output_tokens for chunk in chunks]),
         logprobs=None if last.logprobs is None else logprobs,
+        prompt_logprobs=None if last.prompt_logprobs is None else scores,
     )

@@ -28,6 +28,7 @@ from genloop.gateway.messages.body import read_count_tokens, read_message
 from genloop.gateway.openai_bodies import read_chat_completion, read_completion
 from genloop.gateway.pacing import Pacer
 from genloop.gateway.responses.body import STATELESS, read_input_tokens, read_response
+from genloop.gateway.scores import ScoreBudget
 from genloop.gateway.settings import Settings
 from genloop.gateway.tokenizing import read_detokenize, read_tokenize
 from genloop.protocol.errors import GenloopError, InvalidRequestError
@@ -46,6 +47,7 @@ class Gateway:
             for model in settings.models.values()
         }
         self._pacer = Pacer()
+        self._scores = ScoreBudget()
         self._bodies = BodyReader()
         self._unknown_keys = UnknownKeys()
         self._probing: asyncio.Future[None] | None = None
@@ -109,7 +111,7 @@ class Gateway:
         self._authorize(request)
         answer = await self._bodies.read(request, functools.partial(self._read_body, reader))
         channel = self._channels[self._models_by_name[answer.task.model]]
-        return Exchange(channel, answer, request.state.connection, self._pacer)
+        return Exchange(channel, answer, request.state.connection, self._pacer, self._scores)
 
     def _read_body(self, reader: Reader, body: dict[str, Any]) -> Answer:
         model = self._model(body.get("model"))

@@ -18,6 +18,7 @@ from genloop.gateway.answers import Answer, StreamedAnswer, WholeAnswer, to_json
 from genloop.gateway.connections import Connection
 from genloop.gateway.errors import as_api_error
 from genloop.gateway.pacing import Pacer
+from genloop.gateway.scores import ScoreBudget
 from genloop.protocol.errors import GenloopError
 
 # After a write of this size, other requests get a turn.
@@ -47,13 +48,20 @@ class Exchange(Response):
     """
 
     def __init__(
-        self, channel: AsyncChannel, answer: Answer, connection: Connection, pacer: Pacer
+        self,
+        channel: AsyncChannel,
+        answer: Answer,
+        connection: Connection,
+        pacer: Pacer,
+        scores: ScoreBudget,
     ) -> None:
         super().__init__()
         self._channel = channel
         self._task = answer.task
         self._connection = connection
         self._pacer = pacer
+        self._scores = scores
+        self._has_ended = False
         self._answer = answer
         self._output: deque[bytes | bytearray] = deque()
         # The prompts that have no chunk yet.
@@ -74,6 +82,8 @@ class Exchange(Response):
         finally:
             answering.cancel()
             leaving.cancel()
+            self._has_ended = True
+            self._scores.release(self)
             self._note_outcome(scope)
         with contextlib.suppress(asyncio.CancelledError):
             await answering
@@ -102,8 +112,13 @@ class Exchange(Response):
             raise as_api_error(error, self._task.keys) from None
 
     def _on_event(self, prompt: int, news: Event) -> None:
-        if self._error:
+        if self._error or self._has_ended:
             return
+        if isinstance(news, Chunk) and news.prompt_logprobs:
+            try:
+                self._scores.hold(self, news.prompt_logprobs)
+            except GenloopError as error:
+                news = error
         if isinstance(news, Chunk):
             self._unstarted.discard(prompt)
             self._answer.add(prompt, news)

@@ -20,8 +20,10 @@ from genloop.gateway.answers import (
 )
 from genloop.gateway.errors import ApiError
 from genloop.gateway.events import ChatEvent, Finish, Logprobs
-from genloop.gateway.offsets import REPLACEMENT, TextOffsets
+from genloop.gateway.offsets import REPLACEMENT
 from genloop.gateway.requests import Task
+from genloop.gateway.scores import as_prompt_logprobs
+from genloop.gateway.text_logprobs import TextLogprobs
 from genloop.protocol.chat import TextDelta
 from genloop.protocol.request import Logprob
 
@@ -69,31 +71,48 @@ class _Stream(StreamedAnswer):
 class _Whole(WholeAnswer):
     """What the two routes' whole answers share."""
 
+    _has_scores_in_choices = True
+    """As in vLLM, a completion has `prompt_logprobs` in each choice, and a chat has them once."""
+
     def __init__(self, task: Task, head: str) -> None:
         super().__init__(task)
         self._head = head
         self._choices: dict[int, str] = {}
         # For each choice and each list of its logprobs, the JSON of the items so far.
         self._lists: dict[int, dict[str, bytearray]] = defaultdict(lambda: defaultdict(bytearray))
+        self._scores: dict[int, bytearray] = defaultdict(bytearray)
+
+    def add(self, prompt: int, chunk: Chunk) -> None:
+        super().add(prompt, chunk)
+        top = self.task.prompt_logprobs
+        if chunk.prompt_logprobs and top is not None:
+            index = prompt * self.task.n + chunk.index
+            _extend(self._scores[index], as_prompt_logprobs(chunk.prompt_logprobs, top))
 
     def pieces(self) -> Iterator[bytes | bytearray]:
         yield f'{self._head},"choices":['.encode()
         for index, choice in sorted(self._choices.items()):
-            yield f'{"," if index else ""}{choice},"logprobs":'.encode()
+            yield f"{',' if index else ''}{choice}".encode()
+            if self._has_scores_in_choices:
+                yield from self._prompt_logprobs(index)
+            yield b',"logprobs":'
             lists = self._lists[index]
             for number, (name, items) in enumerate(lists.items()):
                 yield f'{"," if number else "{"}"{name}":['.encode()
                 yield items
                 yield b"]"
             yield b"}}" if lists else b"null}"
-        yield f'],"usage":{_usage(self.usage)}}}'.encode()
+        yield b"]"
+        if not self._has_scores_in_choices:
+            yield from self._prompt_logprobs(0)
+        yield f',"usage":{_usage(self.usage)}}}'.encode()
+
+    def _prompt_logprobs(self, index: int) -> tuple[bytes | bytearray, ...]:
+        return (b',"prompt_logprobs":[', self._scores[index], b"]") if self._scores else ()
 
     def _keep_logprobs(self, index: int, lists: LogprobLists) -> None:
         for name, items in lists.items():
-            encoded = self._lists[index][name]
-            if encoded and items:
-                encoded += b","
-            encoded += to_json(items)[1:-1].encode()
+            _extend(self._lists[index][name], items)
 
     def _finish(self, index: int, reason: str, fields: Json) -> None:
         self._choices[index] = _left_open({"index": index, "finish_reason": reason} | fields)
@@ -104,14 +123,14 @@ class StreamedCompletion(_Stream):
         """`echoes` has, for each prompt, the text that goes before its completions."""
         super().__init__(task, _head(task, "cmpl", "text_completion"), usage)
         self._echoes = echoes
-        self._offsets: dict[int, TextOffsets] = defaultdict(lambda: TextOffsets(task.stop))
+        self._logprobs: dict[int, TextLogprobs] = defaultdict(lambda: TextLogprobs(task))
 
     def encode_chunk(self, index: int, chunk: Chunk) -> bytes:
         text = chunk.text
         if index not in self._started:
             self._started.add(index)
             text = self._echoes[index // self.task.n] + text
-        logprobs = None if chunk.logprobs is None else _text_logprobs(self._offsets[index], chunk)
+        logprobs = None if chunk.logprobs is None else self._logprobs[index].read(chunk)
         return self._event(index, chunk.finish_reason, logprobs, f'"text":{quoted(text)}')
 
 
@@ -119,13 +138,13 @@ class WholeCompletion(_Whole):
     def __init__(self, task: Task, echoes: list[str]) -> None:
         super().__init__(task, _head(task, "cmpl", "text_completion"))
         self._echoes = echoes
-        self._offsets: dict[int, TextOffsets] = defaultdict(lambda: TextOffsets(task.stop))
+        self._logprobs: dict[int, TextLogprobs] = defaultdict(lambda: TextLogprobs(task))
         self._texts: dict[int, list[str]] = defaultdict(list)
 
     def keep_chunk(self, index: int, chunk: Chunk) -> None:
         self._texts[index].append(chunk.text)
         if chunk.logprobs is not None:
-            self._keep_logprobs(index, _text_logprobs(self._offsets[index], chunk))
+            self._keep_logprobs(index, self._logprobs[index].read(chunk))
         if chunk.finish_reason:
             text = self._echoes[index // self.task.n] + "".join(self._texts.pop(index))
             self._finish(index, chunk.finish_reason, {"text": text})
@@ -154,6 +173,8 @@ class StreamedChatCompletion(_Stream, StreamedChat):
 
 
 class WholeChatCompletion(_Whole, WholeChat):
+    _has_scores_in_choices = False
+
     def __init__(self, task: Task) -> None:
         super().__init__(task, _head(task, "chatcmpl", "chat.completion"))
         self._texts: dict[int, list[str]] = defaultdict(list)
@@ -185,25 +206,20 @@ def _usage(usage: Usage) -> str:
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.output_tokens,
         "total_tokens": usage.prompt_tokens + usage.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
     return to_json(fields)
 
 
-def _text_logprobs(offsets: TextOffsets, chunk: Chunk) -> LogprobLists:
-    is_last = chunk.finish_reason is not None
-    placed = offsets.place(chunk.text, chunk.logprobs or [], is_last)
-    return {
-        "tokens": [token.text for token, _ in placed],
-        "token_logprobs": [token.logprob for token, _ in placed],
-        "top_logprobs": [
-            {each.text: each.logprob for each in (*token.top, token)} for token, _ in placed
-        ],
-        "text_offset": [offset for _, offset in placed],
-    }
-
-
 def _chat_logprobs(logprobs: Logprobs) -> LogprobLists:
     return {"content": [_chat_entry(token) for token in logprobs.tokens]}
+
+
+def _extend(encoded: bytearray, items: list[Any]) -> None:
+    """Add to the JSON of a list's items."""
+    if encoded and items:
+        encoded += b","
+    encoded += to_json(items)[1:-1].encode()
 
 
 def _left_open(fields: Json) -> str:

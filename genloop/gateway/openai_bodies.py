@@ -33,13 +33,19 @@ def read_completion(body: dict[str, Any], model: str, unknown: UnknownKeys) -> A
     usage = _stream_options(given.pop("stream_options", {}), unknown)
     prompts = _prompts(given.pop("prompt", None))
     inputs = [prompt_input(prompt) for prompt in prompts]
+    # The gateway can echo a plain text itself. Anything else needs the model's tokenizer.
+    is_plain = "logprobs" not in given and all(isinstance(prompt, str) for prompt in prompts)
+    echoes = [str(prompt) if echo and is_plain else "" for prompt in prompts]
     task = build_task(
-        model, inputs, given, is_chat=False, stream=stream, with_usage=any(usage), keys=keys
+        model,
+        inputs,
+        given,
+        is_chat=False,
+        stream=stream,
+        with_usage=any(usage),
+        keys=keys,
+        echo=echo and not is_plain,
     )
-    has_logprobs = "logprobs" in task.questions[0].outputs
-    if echo and (has_logprobs or not all(isinstance(prompt, str) for prompt in prompts)):
-        raise InvalidRequestError("echo is supported only for a text prompt, without logprobs")
-    echoes = [str(prompt) if echo else "" for prompt in prompts]
     return StreamedCompletion(task, echoes, usage) if stream else WholeCompletion(task, echoes)
 
 
@@ -50,7 +56,7 @@ def read_chat_completion(body: dict[str, Any], model: str, unknown: UnknownKeys)
     given.pop("model", None)
     stream = _flag(given, "stream")
     if _flag(given, "echo"):
-        raise InvalidRequestError("echo is supported only for a text prompt, without logprobs")
+        raise InvalidRequestError("echo is not supported in chat; prompt_logprobs is")
     usage = _stream_options(given.pop("stream_options", {}), unknown)
     _count_logprobs(given)
     # Each argument takes its own keys out of `given`, and the options are what remains.

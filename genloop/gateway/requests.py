@@ -6,6 +6,7 @@ from typing import Any
 from genloop.client.question import Inputs, Question
 from genloop.dialects import options
 from genloop.dialects.structure import from_response_format
+from genloop.gateway.scores import check_known_size
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.processors import check_extra_args
 from genloop.protocol.request import MAX_N, Options
@@ -28,6 +29,10 @@ class Task:
     """The keys of the body, so that an error can name the one at fault."""
     finds_stop: bool = False
     """Whether the model leaves a stop string in the text, for the gateway to name and remove."""
+    prompt_logprobs: int | None = None
+    """As the client has asked, for the answer's field of that name."""
+    echoed_logprobs: int | None = None
+    """The option `logprobs`, if it covers the echoed prompt too."""
 
 
 def build_task(
@@ -39,13 +44,25 @@ def build_task(
     stream: bool,
     with_usage: bool,
     keys: frozenset[str],
+    echo: bool = False,
 ) -> Task:
-    """Check the options in `given`, and make a question of each prompt."""
+    """Check the options in `given`, and make a question of each prompt.
+
+    With `echo`, the model begins each choice with its prompt.
+    """
     checked = _check_options(given, is_chat)
     check_choices(len(prompts) * checked.n)
+    if stream and checked.prompt_logprobs is not None:
+        raise InvalidRequestError("prompt_logprobs cannot go with stream, whose events lack it")
+    echoed_logprobs = checked.logprobs if echo else None
+    tops = [top for top in (checked.prompt_logprobs, echoed_logprobs) if top is not None]
+    if tops:
+        given["prompt_logprobs"] = max(tops)
+        check_known_size(prompts, checked.n, max(tops))
     # Logprobs can run to many megabytes. Streamed from the model, they are handled in small parts.
-    streaming = stream or checked.logprobs is not None
-    question = Question({}, given, streaming, with_ids=False, with_counts=with_usage or not stream)
+    streaming = stream or checked.logprobs is not None or bool(tops)
+    with_counts = with_usage or not stream
+    question = Question({}, given, streaming, with_ids=False, with_counts=with_counts, echo=echo)
     # The model would refuse them too, but only after a copy had been sent for each prompt.
     size = len(question.inputs["sampling_parameters"][0])
     if size > _MAX_OPTION_CHARACTERS:
@@ -59,6 +76,8 @@ def build_task(
         stop=checked.stop,
         stream=stream,
         keys=keys,
+        prompt_logprobs=checked.prompt_logprobs,
+        echoed_logprobs=echoed_logprobs,
     )
 
 
