@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from genloop.export.decoder import Decoder
 from genloop.export.graph import TOWERS
-from genloop.export.quantize import BLOCK, FP8_BLOCK
+from genloop.export.quantize import BLOCK, WIDE_BLOCK
 from genloop.export.tensor_files import list_tensors
 from genloop.export.weights import FLOATS, weight_files
 from genloop.protocol.manifest import Quantization, Target
@@ -35,7 +35,7 @@ def read_headers(folder: Path, named_file: str | None) -> dict[str, TensorHeader
 def exported_size(tensors: Mapping[str, TensorHeader], decoder: Decoder, target: Target) -> int:
     """In bytes. It leaves out rotary tables and repeated scales, so it errs on the low side."""
     float_bytes = 4 if target.device == "cpu" or target.precision == "fp32" else 2
-    head_bytes = _quantized_bytes("int8", float_bytes)
+    head_bytes = _quantized_bytes("int8", target)
     total = 0.0
     for name, tensor in tensors.items():
         if not _is_exported(name, decoder):
@@ -50,7 +50,7 @@ def exported_size(tensors: Mapping[str, TensorHeader], decoder: Decoder, target:
         elif "lm_head." in name:
             total += count * head_bytes
         else:
-            total += count * _quantized_bytes(target.quantization, float_bytes)
+            total += count * _quantized_bytes(target.quantization, target)
     if target.quantization and decoder.tied:
         total += decoder.vocabulary * decoder.hidden * head_bytes
     return int(total)
@@ -65,8 +65,10 @@ def _is_exported(name: str, decoder: Decoder) -> bool:
     return not (is_second_copy or is_mask or TOWERS.match(name) or name.startswith("mtp."))
 
 
-def _quantized_bytes(kind: Quantization, float_bytes: int) -> float:
+def _quantized_bytes(kind: Quantization, target: Target) -> float:
     """For one weight, with its share of a scale."""
     if kind == "fp8":
-        return 1 + 4 / FP8_BLOCK
-    return (0.5 if kind == "int4" else 1) + float_bytes / BLOCK
+        return 1 + 4 / WIDE_BLOCK
+    if target.device == "cpu":
+        return (0.5 if kind == "int4" else 1) + 4 / BLOCK
+    return 0.5 + 2 / BLOCK if kind == "int4" else 1 + 2 / WIDE_BLOCK

@@ -149,7 +149,7 @@ def _check_fit(folder: Path, destination: Destination, remote: "Snapshot | None"
 def _explaining_hub_errors(model: str) -> Iterator[None]:
     try:
         yield
-    except SetupError:
+    except (SetupError, ImportError):
         raise
     except Exception as error:  # The hub's errors and its HTTP library's share no narrower base.
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
