@@ -114,6 +114,18 @@ def test_the_gateway(cpu_server, model):
     assert answer["choices"][0]["message"]["content"] == "7"
 
 
+@each_dialect
+def test_what_the_release_cannot_score_or_count(cpu_server, model):
+    with Client(cpu_server.url, model=model) as client:
+        with pytest.raises(InvalidRequestError, match="an older genloop exported it"):
+            client.generate("a", prompt_logprobs=0)
+        assert client.generate("a").num_cached_tokens is None
+    body = {"model": model, "prompt": COMPLETION["prompt_ids"], "echo": True, **GREEDY}
+    answer = json.loads(fetch(cpu_server, "OpenAI", "/v1/completions", body))
+    assert answer["choices"][0]["text"] == COMPLETION["prompt"] + COMPLETION["text"]
+    assert answer["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
+
+
 def test_the_health_routes(cpu_server):
     eventually(lambda: cpu_server.health() == (200, 0))
     assert cpu_server.get("health", "/live")[0] == 200

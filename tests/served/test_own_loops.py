@@ -152,6 +152,16 @@ def test_text_ids_and_messages_give_the_tokens_of_transformers(server, tiny, dev
     assert {each["module"] for each in outputs} == {"cupy" if device == "cuda" else "numpy"}
 
 
+@pytest.mark.parametrize("model", MODELS)
+def test_a_prompt_is_scored_without_the_logits_processors(server, tiny, device, model):
+    prompt = [*range(20, 170)]
+    outputs = ask(server, model, prompt=prompt, prompt_logprobs=0, max_tokens=0)
+    expected = Oracle(tiny()).logprobs(prompt[:1], prompt[1:])[range(149), prompt[1:]]
+    tolerance = 1e-3 if device == "cpu" else 0.15
+    assert joined(outputs, "scores") == pytest.approx([None, *expected], abs=tolerance)
+    assert (joined(outputs), outputs[-1]["reason"]) == ([], "length")
+
+
 def test_calls_in_flight_share_their_steps_and_run_both_kinds_of_processor(server):
     before = metric(server, "nv_inference_count", "processed_step")
     calls = [{"prompt": [9], "max_tokens": 50, "extra_args": {"key": key}} for key in range(8)]

@@ -47,6 +47,20 @@ def infer(server, outputs=None, text_input=("Hello",), **values):
     return [as_dict(results.get()) for _ in range(results.qsize())]
 
 
+def test_each_sequence_of_a_batch_has_its_prompts_scores(server, tiny, device):
+    texts = ("Hello", "Goodbye")
+    responses = infer(server, text_input=texts, max_tokens=0, return_prompt_logprobs=True)
+    lengths = {
+        each["batch_index"][0][0]: len(json.loads(each["prompt_logprobs"][0])) for each in responses
+    }
+    assert lengths == {0: 5, 1: 7}
+    with Client(server.url) as client:
+        result = client.generate([5, 6, 7, 8], prompt_logprobs=2, n=2)
+    for each in (result, *result.alternatives):
+        Oracle(tiny()).check_scores(device, [5, 6, 7, 8], each.prompt_logprobs)
+        assert each.num_cached_tokens == 0
+
+
 def test_it_is_greedy_by_default_and_echoes_only_on_request(server, greedy):
     indices = {"batch_index": [[0]], "sequence_index": [[0]]}
     assert infer(server) == [{"text_output": [greedy.text.encode()], **indices}]

@@ -35,6 +35,7 @@ class TritonPythonModel:
                 "reason": output.finish_reason,
                 "index": output.index,
                 "best": [int(row.argmax()) for row in output.logits],
+                "scores": [each and each.logprob for each in output.prompt_logprobs],
                 "module": type(output.token_ids).__module__,
             }
             stream.send(output=json.dumps(fields))
