@@ -4,6 +4,7 @@ Attention takes and returns packed tokens, `[tokens, width]`, so the rest of a g
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,9 @@ from genloop.export.operators import Operators
 from genloop.export.rotary import Rotary
 from genloop.protocol.manifest import CacheTensor, layer_caches
 
+Qkv = ir.Value | list[ir.Value]
+"""The queries, keys and values, either side by side in one tensor or as three."""
+
 
 class Attention:
     def __init__(self, graph: Builder, decoder: Decoder, operators: Operators) -> None:
@@ -22,14 +26,15 @@ class Attention:
         self._decoder = decoder
         self._operators = operators
         self._rotaries: list[Rotary] = []
+        self._inputs: dict[str, ir.Value] = {}
         self.caches: list[CacheTensor] = []
         """Those that the graph updates in place, for the manifest."""
 
     def input_ids(self) -> ir.Value:
-        return self._graph.input("input_ids", ["tokens"])
+        return self._input("input_ids", ["tokens"])
 
     def positions(self) -> ir.Value:
-        return self._graph.input("positions", ["tokens"])
+        return self._input("positions", ["tokens"])
 
     def wanted(self, x: ir.Value) -> ir.Value:
         """The tokens of `x` that need logits."""
@@ -38,13 +43,25 @@ class Attention:
     def __call__(
         self,
         spec: AttentionSpec,
-        qkv: ir.Value,
+        qkv: Qkv,
         qk_norms: Sequence[ir.Value] = (),
         sinks: ir.Value | None = None,
     ) -> ir.Value:
         """`qk_norms` are the gains of a norm of each query and key head. `sinks` has a logit for
         each head, which takes part in its softmax and has no value."""
         raise NotImplementedError
+
+    def split(self, spec: AttentionSpec, qkv: Qkv) -> list[ir.Value]:
+        """The queries, the keys and the values, each by itself."""
+        if isinstance(qkv, list):
+            return list(qkv)
+        return list(self._graph.ops(3, "Split", qkv, self._graph.integers(*spec.qkv_sizes), axis=1))
+
+    def _input(self, name: str, shape: Shape, dtype: ir.DataType = ir.DataType.INT32) -> ir.Value:
+        """An input that several layers may ask for."""
+        if name not in self._inputs:
+            self._inputs[name] = self._graph.input(name, shape, dtype)
+        return self._inputs[name]
 
     def _tables(self, rotary: Rotary | None) -> list[ir.Value | None]:
         """The cosines and the sines. Layers that turn alike share them."""
@@ -63,19 +80,20 @@ class Attention:
         self,
         kind: str,
         spec: AttentionSpec,
-        qkv: ir.Value,
+        qkv: Qkv,
         cache_shape: Shape,
         inputs: Sequence[ir.Value | None],
         **attributes: Any,
     ) -> ir.Value:
         graph = self._graph
-        names = layer_caches(spec.layer)
-        caches = [graph.input(name, cache_shape, graph.float_type) for name, _ in names]
-        self.caches += [CacheTensor(name, spec.kv_heads, spec.head_size) for name, _ in names]
+        is_owner = spec.cache_of is None
+        names = layer_caches(spec.layer if spec.cache_of is None else spec.cache_of)
+        caches = [self._input(name, cache_shape, graph.float_type) for name, _ in names]
+        parts = qkv if isinstance(qkv, list) else [qkv, None, None]
         attended, *updated = graph.ops(
-            3,
+            3 if is_owner else 1,
             kind,
-            *(qkv, None, None, *caches, *inputs),
+            *(*parts, *caches, *inputs),
             domain=CONTRIB,
             num_heads=spec.heads,
             kv_num_heads=spec.kv_heads,
@@ -85,8 +103,10 @@ class Attention:
             softcap=float(spec.softcap) if spec.softcap else None,
             **attributes,
         )
-        for (_, name), cache in zip(names, updated, strict=True):
-            graph.output(name, cache, cache_shape, graph.float_type)
+        # A layer that shares a cache writes again what is there. Only the owner has outputs.
+        for (name, output), cache in zip(names, updated, strict=is_owner):
+            self.caches.append(CacheTensor(name, spec.kv_heads, spec.head_size))
+            graph.output(output, cache, cache_shape, graph.float_type)
         return attended
 
 
@@ -105,7 +125,7 @@ class PagedAttention(Attention):
     def __call__(
         self,
         spec: AttentionSpec,
-        qkv: ir.Value,
+        qkv: Qkv,
         qk_norms: Sequence[ir.Value] = (),
         sinks: ir.Value | None = None,
     ) -> ir.Value:
@@ -139,14 +159,18 @@ class RowAttention(Attention):
     def __call__(
         self,
         spec: AttentionSpec,
-        qkv: ir.Value,
+        qkv: Qkv,
         qk_norms: Sequence[ir.Value] = (),
         sinks: ir.Value | None = None,
     ) -> ir.Value:
         graph = self._graph
-        padded = graph.op(
-            "Gather", self._normed(spec, qkv, qk_norms) if qk_norms else qkv, self._to_padded
-        )
+        # This operator copies a cache that is not also its output, so no two layers share one.
+        spec = replace(spec, cache_of=None)
+        if qk_norms:
+            qkv = self._normed(spec, qkv, qk_norms)
+        if isinstance(qkv, list):
+            qkv = graph.op("Concat", *qkv, axis=1)
+        padded = graph.op("Gather", qkv, self._to_padded)
         cache_shape: Shape = ["rows", spec.kv_heads, "row_length", spec.head_size]
         inputs = [*self._lengths, *self._tables(spec.rotary), None, None, sinks]
         inputs += [None, None, None, None, self._row_tokens]
@@ -154,12 +178,14 @@ class RowAttention(Attention):
         flat = graph.op("Reshape", attended, graph.integers(-1, spec.qkv_sizes[0]))
         return graph.op("Gather", flat, self._to_packed)
 
-    def _normed(self, spec: AttentionSpec, qkv: ir.Value, qk_norms: Sequence[ir.Value]) -> ir.Value:
+    def _normed(
+        self, spec: AttentionSpec, qkv: Qkv, qk_norms: Sequence[ir.Value]
+    ) -> list[ir.Value]:
         """Normalize each query and key head, which only the CUDA operator does by itself."""
         graph = self._graph
-        parts = list(graph.ops(3, "Split", qkv, graph.integers(*spec.qkv_sizes), axis=1))
+        parts = self.split(spec, qkv)
         for index, gain in enumerate(qk_norms):
             heads = graph.op("Reshape", parts[index], graph.integers(-1, spec.head_size))
             heads = self._operators.norm(heads, [gain])
             parts[index] = graph.op("Reshape", heads, graph.integers(-1, spec.qkv_sizes[index]))
-        return graph.op("Concat", *parts, axis=1)
+        return parts

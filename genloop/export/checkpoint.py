@@ -33,14 +33,25 @@ def read_decoder(folder: Path) -> Decoder:
             raise
         except Exception as error:  # transformers' validators share no narrower base.
             raise SetupError(f"{folder / _CONFIG} is not valid: {error}") from error
+    dtype = config.dtype or config.get_text_config().dtype
     return replace(
         decoder,
+        # Beside a vision tower, the whole model's config ties the head, or the text model's does.
+        tied=decoder.tied or bool(getattr(config, "tie_word_embeddings", False)),
         # Where torch is installed, the config holds a torch.dtype and not its name.
-        dtype=str(config.dtype).removeprefix("torch.") if config.dtype else None,
+        dtype=str(dtype).removeprefix("torch.") if dtype else None,
         weights_file=getattr(config, "transformers_weights", None),
     )
 
 
 def _check_supported(fields: dict[str, Any]) -> None:
-    if fields.get("per_layer_config"):
+    # Gemma 4 reads its own, and refuses what it cannot follow.
+    if _text_fields(fields).get("per_layer_config") and not fields["model_type"].startswith(
+        "gemma4"
+    ):
         raise SetupError("The checkpoint has a per_layer_config, which genloop does not support.")
+
+
+def _text_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    text = fields.get("text_config")
+    return text if isinstance(text, dict) else fields

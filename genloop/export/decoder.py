@@ -22,6 +22,8 @@ class AttentionSpec:
     scale: float | None = None
     """Multiplies the scores. The default is one over the square root of the head size."""
     softcap: float | None = None
+    cache_of: int | None = None
+    """An earlier layer that has the same keys and values, so that one cache can serve both."""
 
     @property
     def qkv_sizes(self) -> list[int]:
@@ -47,6 +49,8 @@ class Decoder:
     windows: tuple[int | None, ...]
     """Each layer's sliding window, or None where it attends to everything."""
     rotary: Rotary | None = None
+    rotaries: tuple[Rotary, ...] = ()
+    """Each layer's own in place of `rotary`, where the layers differ."""
     attention_scale: float | None = None
     attention_softcap: float | None = None
     norm: Literal["rms", "layer"] = "rms"
@@ -59,6 +63,8 @@ class Decoder:
     """Whether the embedding and the head may be stored as one matrix."""
     dtype: str | None = None
     """The type that the config says to compute in, such as "bfloat16"."""
+    overflows_fp16: bool = False
+    """Whether the family's released models have activations too large for fp16."""
     weights_file: str | None = None
     """The safetensors file or index that the config names in place of the usual ones."""
 
@@ -74,7 +80,7 @@ class Decoder:
             kv_heads=self.kv_heads,
             head_size=self.head_size,
             window=self.windows[layer],
-            rotary=self.rotary,
+            rotary=self.rotaries[layer] if self.rotaries else self.rotary,
             scale=self.attention_scale,
             softcap=self.attention_softcap,
         )

@@ -49,6 +49,8 @@ class StepGraph:
             vocabulary=decoder.vocabulary,
             context=decoder.context,
         )
+        if decoder.overflows_fp16 and self.manifest.precision == "fp16":
+            _log.warning("Models of this family often overflow fp16. Leave out --dtype.")
         self._graph = Builder(self.manifest.precision, target.standard)
         net = self._build(target)
         states = tuple(net.state.tensors)
@@ -92,6 +94,8 @@ class StepGraph:
     def _natural_precision(self, target: Target) -> Precision:
         if target.device == "cpu":
             return "fp32"
+        if self._decoder.overflows_fp16:
+            return "fp32" if target.standard else "bf16"
         # A model trained in bf16 may have activations that overflow fp16. As in transformers,
         # the config's dtype counts for more than the type that the weights are stored in.
         if self._decoder.dtype in ("bfloat16", "float16"):

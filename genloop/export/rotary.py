@@ -16,6 +16,8 @@ class Rotary:
     """One for each pair of channels that turns. A head's later channels are left as they are."""
     amplitude: float = 1
     """Multiplies the cosines and the sines."""
+    reach: int | None = None
+    """The longest text that these frequencies are for, if that is less than the context."""
 
     def table(self, wave: np.ufunc, context: int) -> NDArray[np.float32]:
         """`np.cos` or `np.sin` of every position's angles."""
@@ -32,11 +34,13 @@ def read_rotary(
     if "rope_type" not in rope:
         refuse("rope_parameters", rope, "one set of them for all layers")
     share = rope.get("partial_rotary_factor") or 1
-    if share != 1 and not partial:
+    size = head_size if rope["rope_type"] == "proportional" else int(head_size * share)
+    if size != head_size and not partial:
         refuse("partial_rotary_factor", share, "1")
-    size = int(head_size * share)
+    if size != head_size and (size % 16 or not 0 < size < head_size):
+        refuse("partial_rotary_factor", share, "those that turn a multiple of 16 channels")
     frequencies = float(rope["rope_theta"]) ** -(np.arange(0, size, 2) / size)
-    amplitude = 1.0
+    amplitude, reach = 1.0, None
     match rope["rope_type"]:
         case "default":
             pass
@@ -52,9 +56,19 @@ def read_rotary(
             factor = rope.get("factor") or context / rope["original_max_position_embeddings"]
             frequencies *= np.interp(np.arange(size // 2), _yarn_band(rope, size), (1, 1 / factor))
             amplitude = _yarn_amplitude(rope, factor)
+        case "longrope":
+            # transformers takes the long factors for all of a text that outgrows the original
+            # context, and computes its cache again. Here a text ends before that would happen.
+            frequencies /= rope["short_factor"]
+            amplitude = _longrope_amplitude(rope, context)
+            if rope["short_factor"] != rope["long_factor"]:
+                reach = rope["original_max_position_embeddings"]
+        case "proportional":
+            frequencies /= rope.get("factor", 1)
+            frequencies[int(share * size // 2) :] = 0
         case other:
-            refuse("rope_type", other, "default, linear, llama3 and yarn")
-    return Rotary(tuple(np.float32(frequencies).tolist()), amplitude)
+            refuse("rope_type", other, "default, linear, llama3, yarn, longrope and proportional")
+    return Rotary(tuple(np.float32(frequencies).tolist()), amplitude, reach)
 
 
 def _yarn_band(rope: dict[str, Any], size: int) -> tuple[float, float]:
@@ -79,3 +93,11 @@ def _yarn_amplitude(rope: dict[str, Any], factor: float) -> float:
     if rope.get("mscale") and rope.get("mscale_all_dim"):
         return float((1 + growth * rope["mscale"]) / (1 + growth * rope["mscale_all_dim"]))
     return 1 + growth
+
+
+def _longrope_amplitude(rope: dict[str, Any], context: int) -> float:
+    if rope.get("attention_factor") is not None:
+        return float(rope["attention_factor"])
+    original = rope["original_max_position_embeddings"]
+    factor = rope.get("factor") or context / original
+    return math.sqrt(1 + math.log(max(factor, 1), original))

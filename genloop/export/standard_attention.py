@@ -5,7 +5,7 @@ from typing import NoReturn
 
 import onnx_ir as ir
 
-from genloop.export.attention import Attention
+from genloop.export.attention import Attention, Qkv
 from genloop.export.builder import Builder, Shape
 from genloop.export.decoder import AttentionSpec, Decoder
 from genloop.export.operators import Operators
@@ -67,7 +67,7 @@ class StandardAttention(Attention):
     def __call__(
         self,
         spec: AttentionSpec,
-        qkv: ir.Value,
+        qkv: Qkv,
         qk_norms: Sequence[ir.Value] = (),
         sinks: ir.Value | None = None,
     ) -> ir.Value:
@@ -82,8 +82,7 @@ class StandardAttention(Attention):
         if (spec.kv_heads, spec.head_size) != (decoder.kv_heads, decoder.head_size):
             refuse_standard_graph("caches that differ by layer")
         size, group = spec.head_size, spec.heads // spec.kv_heads
-        parts = graph.ops(3, "Split", qkv, integers(*spec.qkv_sizes), axis=1)
-        heads = [self._unpacked(part, -1, size) for part in parts]
+        heads = [self._unpacked(part, -1, size) for part in self.split(spec, qkv)]
         for index, gain in enumerate(qk_norms):
             heads[index] = self._operators.norm(heads[index], [gain])
         query, key, value = (op("Transpose", part, perm=[0, 2, 1, 3]) for part in heads)

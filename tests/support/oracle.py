@@ -3,6 +3,14 @@
 import numpy as np
 
 
+def model_class(config):
+    import transformers
+
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return transformers.AutoModelForImageTextToText
+
+
 class Oracle:
     def __init__(self, checkpoint):
         import torch
@@ -10,8 +18,11 @@ class Oracle:
 
         self._torch = torch
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint)
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(
-            checkpoint, dtype=torch.float32
+        config = transformers.AutoConfig.from_pretrained(checkpoint)
+        # Only the eager attention applies a soft cap.
+        is_capped = getattr(config, "attn_logit_softcapping", None)
+        self._model = model_class(config).from_pretrained(
+            checkpoint, dtype=torch.float32, attn_implementation="eager" if is_capped else None
         )
 
     def logits(self, ids):

@@ -27,27 +27,30 @@ class Stepper:
         device, gpu = ("cpu", None) if precision == "fp32" else ("cuda", 0)
         target = Target(device, precision, quantization=quantization)
         folder = cached_export(str(checkpoint), target) / "genloop_step" / "1"
-        limits = Limits(max_context=768, max_streams=6, **limits)
+        limits = Limits(**{"max_context": 768, "max_streams": 6} | limits)
         self.host = ExportedModel(
             folder, read_manifest(folder, StepManifest), limits, open_device(gpu)
         )
         random = np.random.default_rng(0)
         self.texts = [random.integers(VOCABULARY, size=length).tolist() for length in lengths]
         self.blocks = random.permutation(self.host.capacity.blocks).reshape(6, -1).tolist()
-        self._oracle = Oracle(original or checkpoint)
+        self.oracle = Oracle(original or checkpoint)
         self._tolerance = TOLERANCE[precision] + TOLERANCE.get(quantization, 0)
 
-    def check(self, *spans, **inputs):
+    def run(self, *spans, **inputs):
         """Each span is (text, start, tokens, logits)."""
         ids = [
             token for text, start, n, _ in spans for token in self.texts[text][start : start + n]
         ]
         table = [[*span, *self.blocks[text]] for text, *span in spans]
         inputs |= {"input_ids": ids, "spans": table}
-        logits = self.host({name: np.array(v, np.int32) for name, v in inputs.items()})["logits"]
+        return self.host({name: np.array(v, np.int32) for name, v in inputs.items()})["logits"]
+
+    def check(self, *spans, **inputs):
+        logits = self.run(*spans, **inputs)
         expected = np.concatenate(
             [
-                self._oracle.logits(self.texts[text][: start + n])[start + n - wanted :]
+                self.oracle.logits(self.texts[text][: start + n])[start + n - wanted :]
                 for text, start, n, wanted in spans
             ]
         )

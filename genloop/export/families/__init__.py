@@ -8,15 +8,44 @@ from collections.abc import Callable
 from typing import Any
 
 from genloop.export.decoder import Decoder
-from genloop.export.families import gpt2, gpt_oss, llama, mistral, mixtral, qwen, qwen3_5, qwen3_moe
+from genloop.export.families import (
+    gemma,
+    gemma4,
+    gpt2,
+    gpt_oss,
+    granite,
+    llama,
+    ministral3,
+    mistral,
+    mixtral,
+    olmo,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+)
 
 FAMILIES: dict[str, Callable[[Any], Decoder]] = {
+    "gemma2": gemma.describe_gemma2,
+    "gemma3": gemma.describe_gemma3,
+    "gemma3_text": gemma.describe_gemma3,
+    "gemma4": gemma4.describe,
+    "gemma4_text": gemma4.describe,
+    "gemma4_unified": gemma4.describe,
+    "gemma4_unified_text": gemma4.describe,
     "gpt2": gpt2.describe,
     "gpt_oss": gpt_oss.describe,
+    "granite": granite.describe,
     "llama": llama.describe,
     "ministral": mistral.describe_ministral,
+    "ministral3": ministral3.describe,
     "mistral": mistral.describe,
+    "mistral3": ministral3.describe_text_model,
     "mixtral": mixtral.describe,
+    "olmo2": olmo.describe_olmo2,
+    "olmo3": olmo.describe_olmo3,
+    "phi3": phi3.describe,
     "qwen2": qwen.describe_qwen2,
     "qwen3": qwen.describe_qwen3,
     "qwen3_5": qwen3_5.describe,
@@ -24,4 +53,5 @@ FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "qwen3_5_moe_text": qwen3_5.describe_moe,
     "qwen3_5_text": qwen3_5.describe,
     "qwen3_moe": qwen3_moe.describe,
+    "smollm3": smollm3.describe,
 }

@@ -1,11 +1,11 @@
 """Reads the config fields that most families name alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from genloop.export.decoder import Activation, Decoder
 from genloop.export.refusals import refuse, require
-from genloop.export.rotary import read_rotary
+from genloop.export.rotary import Rotary, read_rotary
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -24,11 +24,9 @@ def llama_like(
     # transformers does this again as it builds the model, and only then does a top-level
     # original_max_position_embeddings replace the one among the rope parameters.
     config.standardize_rope_params()
-    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    context = config.max_position_embeddings
+    size, context = _stated_head_size(config), config.max_position_embeddings
     usual: dict[str, Callable[[], Any]] = {
         "vocabulary": lambda: config.vocab_size,
-        "context": lambda: context,
         "hidden": lambda: config.hidden_size,
         "mlp": lambda: config.intermediate_size,
         "heads": lambda: config.num_attention_heads,
@@ -42,8 +40,10 @@ def llama_like(
         ),
         "tied": lambda: config.tie_word_embeddings,
     }
-    fields = {name: read() for name, read in usual.items() if name not in own}
-    return Decoder(config=config, forward=forward, **fields, **own)
+    fields = {name: read() for name, read in usual.items() if name not in own} | own
+    rotaries = filter(None, [fields["rotary"], *fields.get("rotaries", ())])
+    context = min([context, *(rotary.reach for rotary in rotaries if rotary.reach)])
+    return Decoder(config=config, forward=forward, context=context, **fields)
 
 
 def biases(config: Any) -> frozenset[str]:
@@ -66,6 +66,16 @@ def windows_by_layer_type(config: Any) -> tuple[int | None, ...]:
     return tuple(windows[kind] for kind in config.layer_types)
 
 
+def rotaries_by_layer_type(config: Any, head_sizes: Sequence[int] = ()) -> tuple[Rotary, ...]:
+    """Each layer's rotary embedding. `head_sizes` is for layers that differ in those too."""
+    config.standardize_rope_params()
+    sizes = head_sizes or [_stated_head_size(config)] * len(config.layer_types)
+    return tuple(
+        read_rotary(config.rope_parameters[kind], size, config.max_position_embeddings)
+        for kind, size in zip(config.layer_types, sizes, strict=True)
+    )
+
+
 def activation(config: Any, field: str) -> Activation:
     name = getattr(config, field)
     if name not in _ACTIVATIONS:
@@ -77,3 +87,8 @@ def head_size(size: int, multiple_of: int = 16, largest: int = 256) -> int:
     if size % multiple_of or size > largest:
         refuse("head size", size, f"multiples of {multiple_of} up to {largest}")
     return size
+
+
+def _stated_head_size(config: Any) -> int:
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int(size)

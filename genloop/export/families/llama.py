@@ -29,10 +29,17 @@ def mlp(net: Network, x: ir.Value, layer: str, index: int) -> ir.Value:
     return gated_mlp(net, x, f"{layer}.mlp")
 
 
-def forward(net: Network, attention: Block = attention, mlp: Block = mlp) -> ir.Value:
-    stream = Residual(net, embedding(net))
+def forward(
+    net: Network,
+    attention: Block = attention,
+    mlp: Block = mlp,
+    *,
+    embedding_scale: float = 1,
+    logit_scale: float = 1,
+) -> ir.Value:
+    stream = Residual(net, embedding(net, embedding_scale))
     for index in range(net.decoder.layers):
         layer = f"model.layers.{index}"
         stream.add(attention(net, stream.norm(f"{layer}.input_layernorm"), layer, index))
         stream.add(mlp(net, stream.norm(f"{layer}.post_attention_layernorm"), layer, index))
-    return head(net, stream.norm("model.norm"))
+    return head(net, stream.norm("model.norm", logit_scale))

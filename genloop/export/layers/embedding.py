@@ -4,10 +4,18 @@ import onnx_ir as ir
 
 from genloop.export.layers.linear import head_product
 from genloop.export.network import Network
+from genloop.export.rows import as_fp32
 
 
-def embedding(net: Network) -> ir.Value:
-    table = net.tensor(net.embedding_name, net.decoder.vocabulary, net.decoder.hidden)
+def embedding(net: Network, scale: float = 1) -> ir.Value:
+    """A `scale` is folded into the table, which a tied head then cannot share."""
+    name, shape = net.embedding_name, (net.decoder.vocabulary, net.decoder.hidden)
+    if scale == 1:
+        table = net.tensor(name, *shape)
+    else:
+        net.weights.claim(name, shape)
+        scaled = net.weights.rows(name).map(lambda rows: as_fp32(rows) * scale)
+        table = net.graph.weight(f"{name}.scaled", shape, scaled)
     return net.graph.op("Gather", table, net.attention.input_ids())
 
 

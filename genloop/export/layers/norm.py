@@ -20,6 +20,14 @@ def norm(net: Network, x: ir.Value, module: str, size: int | None = None) -> ir.
     return net.operators.norm(x, _tensors(net, module, size or net.decoder.hidden))
 
 
+def norm_without_gain(net: Network, x: ir.Value, heads: int, size: int) -> ir.Value:
+    """Normalize each of the heads that lie side by side in `x`."""
+    graph = net.graph
+    ones = graph.weight(f"ones[{size}]", (size,), lambda: np.ones(size, np.float32))
+    x = net.operators.norm(graph.op("Reshape", x, graph.integers(-1, size)), [ones])
+    return graph.op("Reshape", x, graph.integers(-1, heads * size))
+
+
 class Residual:
     """The residual stream. What is added waits for the next norm, which does both in one kernel."""
 

@@ -1,0 +1,44 @@
+"""Phi-3 and Phi-4 are Llama with their matrices already joined, and may turn part of each head."""
+
+import logging
+from functools import partial
+from typing import Any
+
+import onnx_ir as ir
+
+from genloop.export.decoder import Decoder
+from genloop.export.families import fields, llama
+from genloop.export.layers.attention import out_projection
+from genloop.export.layers.linear import linear
+from genloop.export.network import Network
+
+_log = logging.getLogger(__name__)
+
+
+def describe(config: Any) -> Decoder:
+    decoder = fields.llama_like(
+        config,
+        partial(llama.forward, attention=_attention, mlp=_mlp),
+        partial_rotary=True,
+        windows=(fields.window(config),) * config.num_hidden_layers,
+    )
+    if decoder.context < config.max_position_embeddings:
+        _log.warning(
+            "The context is %d tokens, as far as LongRoPE's short factors go. For %d, replace "
+            "short_factor in config.json with a copy of long_factor.",
+            decoder.context,
+            config.max_position_embeddings,
+        )
+    return decoder
+
+
+def _attention(net: Network, x: ir.Value, layer: str, index: int) -> ir.Value:
+    module, spec = f"{layer}.self_attn", net.decoder.attention(index)
+    qkv = linear(net, x, net.decoder.hidden, {f"{module}.qkv_proj": sum(spec.qkv_sizes)})
+    return out_projection(net, net.attention(spec, qkv), module, spec)
+
+
+def _mlp(net: Network, x: ir.Value, layer: str, index: int) -> ir.Value:
+    hidden, size = net.decoder.hidden, net.decoder.mlp
+    x = net.operators.gated(linear(net, x, hidden, {f"{layer}.mlp.gate_up_proj": 2 * size}), size)
+    return linear(net, x, size, {f"{layer}.mlp.down_proj": hidden})
