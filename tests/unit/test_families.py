@@ -14,6 +14,7 @@ from genloop.export.weights import Weights
 from genloop.protocol.manifest import GRAPH_FILE, Target
 from genloop.worker.kernels.matching import read_covered
 from tests.support.checkpoints import altered
+from tests.support.experts import WITH_EXPERTS, save_with_experts
 from tests.support.families import VARIANTS, save_variant
 from tests.support.oracle import NEAR_TIE, Oracle
 from tests.unit.test_runtime import TOLERANCE, Stepper, precision  # noqa: F401
@@ -28,7 +29,8 @@ def variant(tmp_path_factory):
     @functools.cache
     def folder(name):
         path = tmp_path_factory.mktemp(name)
-        save_variant(name, path)
+        save = save_with_experts if name in WITH_EXPERTS else save_variant
+        save(name, path)
         return path
 
     return folder
@@ -38,7 +40,7 @@ def graph_of(checkpoint, target):
     return StepGraph(read_decoder(checkpoint), Weights(checkpoint), target)
 
 
-@pytest.mark.parametrize("name", VARIANTS)
+@pytest.mark.parametrize("name", [*VARIANTS, "mixtral", "qwen3_moe", "gpt_oss"])
 def test_a_ragged_batch_decodes_as_transformers_does(variant, name, precision, caplog):  # noqa: F811
     """The last prompt outgrows every window and original context, and decodes across blocks."""
     lengths = [3, 30, 250]
