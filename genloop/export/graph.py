@@ -23,7 +23,8 @@ from genloop.protocol.manifest import Precision, StepManifest, Target
 _log = logging.getLogger(__name__)
 
 TOWERS = re.compile(
-    r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+    r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector"
+    r"|embed_vision|embed_audio|vision_embedder)\."
 )
 
 

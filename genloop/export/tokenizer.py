@@ -27,6 +27,9 @@ def save_tokenizer(source: Path, destination: Path) -> GenerationManifest:
         raise SetupError(f"{source} has no tokenizer: none of {', '.join(_VOCABULARY_FILES)}.")
     with with_plain_json(source, _JSON_FILES) as plain:
         tokenizer = _load(plain, source)
+        # Beside a vision tower, the template may be stored only with the image processor.
+        if not tokenizer.chat_template:
+            tokenizer.chat_template = _processor_template(source)
         tokenizer.save_pretrained((destination / TOKENIZER_FILE).parent)
     generation_config = optional_json(source / "generation_config.json")
     (destination / GENERATION_CONFIG_FILE).write_text(json.dumps(generation_config, indent=2))
@@ -57,12 +60,20 @@ def _special_ids(folder: Path, tokenizer: Any, field: str) -> list[int]:
     path = folder / "generation_config.json"
     if not path.exists():
         path = folder / "config.json"
-    given = optional_json(path).get(field)
+    fields = optional_json(path)
+    given = fields.get(field)
+    if given is None and isinstance(fields.get("text_config"), dict):
+        given = fields["text_config"].get(field)
     listed = given if isinstance(given, list) else [given]
     ids = [token for token in (*listed, getattr(tokenizer, field)) if token is not None]
     if any(type(token) is not int for token in ids):
         raise SetupError(f"{field} in {path} must be a token id or a list of them, not {given!r}.")
     return [token for token in ids if 0 <= token < len(tokenizer)]
+
+
+def _processor_template(folder: Path) -> str | None:
+    template = optional_json(folder / "chat_template.json").get("chat_template")
+    return template if isinstance(template, str) else None
 
 
 def _vocabulary_files(folder: Path) -> list[str]:

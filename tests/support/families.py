@@ -61,11 +61,18 @@ _GEMMA4_SMALL = _GEMMA4 | {
     "hidden_size_per_layer_input": 32,
 }
 _GEMMA4_LARGE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GEMMA4_EXPERTS = _GEMMA4_LARGE | {
+    "enable_moe_block": True,
+    "num_experts": 8,
+    "top_k_experts": 4,
+    "moe_intermediate_size": 64,
+}
 _MINISTRAL3 = _TEXT | {
     "rope_parameters": _yarn(mscale=1.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.5)
 }
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 _VISION |= {"num_attention_heads": 1}
+_UNIFIED_VISION = {"patch_size": 2, "mm_embed_dim": 8, "mm_posemb_size": 4, "output_proj_dims": 8}
 
 VARIANTS = {
     "llama-yarn": ("llama", _TEXT | {"rope_parameters": _yarn()}),
@@ -90,7 +97,11 @@ VARIANTS = {
         "gemma4",
         {"text_config": _GEMMA4_SMALL, "vision_config": _VISION | {"position_embedding_size": 4}},
     ),
-    "gemma4-unified": ("gemma4_unified", {"text_config": _GEMMA4_LARGE}),
+    "gemma4-unified-vision": (
+        "gemma4_unified",
+        {"text_config": _GEMMA4_LARGE, "vision_config": _UNIFIED_VISION},
+    ),
+    "gemma4-experts": ("gemma4_text", _GEMMA4_EXPERTS),
     "granite": (
         "granite",
         _TEXT
@@ -127,11 +138,16 @@ def save_variant(name, folder):
     for tensor_name, tensor in model.state_dict().items():
         is_gain = tensor.ndim == 1 and not tensor_name.endswith("bias")
         mean = float(is_gain and not family.startswith(("gemma2", "gemma3")))
-        # Gemma 4 does not scale its scores, so these gains must.
-        is_scale = family.startswith("gemma4") and tensor_name.endswith("q_norm.weight")
-        scale = tensor.numel() ** -0.5 if is_scale else 1
+        scale = _gemma4_scale(tensor_name, tensor.numel()) if family.startswith("gemma4") else 1
         torch.nn.init.normal_(tensor, mean * scale, 0.2 * scale)
     model.save_pretrained(folder)
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer(), bos_token="<s>", eos_token="</s>", chat_template=TEMPLATE
     ).save_pretrained(folder)
+
+
+def _gemma4_scale(name, size):
+    if name.endswith("q_norm.weight"):
+        return size**-0.5  # Nothing else scales the attention scores.
+    # The last expert chosen then weighs little, so a near tie that goes the other way is harmless.
+    return 10 if name.endswith("router.scale") else 1

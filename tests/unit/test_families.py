@@ -1,6 +1,7 @@
 """Every family and variant against transformers, in this process."""
 
 import functools
+import json
 
 import numpy as np
 import onnxruntime
@@ -10,10 +11,11 @@ from genloop import SetupError
 from genloop.device.arrays import to_host
 from genloop.export.checkpoint import read_decoder
 from genloop.export.graph import StepGraph
+from genloop.export.tokenizer import save_tokenizer
 from genloop.export.weights import Weights
 from genloop.protocol.manifest import GRAPH_FILE, Target
 from genloop.worker.kernels.matching import read_covered
-from tests.support.checkpoints import altered
+from tests.support.checkpoints import END_ID, TEMPLATE, altered
 from tests.support.experts import WITH_EXPERTS, save_with_experts
 from tests.support.families import VARIANTS, save_variant
 from tests.support.oracle import NEAR_TIE, Oracle
@@ -102,6 +104,16 @@ def test_longrope_ends_where_transformers_would_change_its_factors(variant, capl
     assert not caplog.text
     assert read_decoder(variant("phi4-short-factors")).context == 512
     assert "For 1024, replace short_factor" in caplog.text
+
+
+def test_a_template_and_end_ids_are_found_beside_a_vision_tower(variant, tmp_path):
+    text = VARIANTS["ministral3-vision"][1]["text_config"] | {"eos_token_id": [7, 9]}
+    checkpoint = altered(variant("ministral3-vision"), tmp_path / "checkpoint", text_config=text)
+    (checkpoint / "generation_config.json").unlink()
+    (checkpoint / "chat_template.jinja").unlink()
+    (checkpoint / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    assert save_tokenizer(checkpoint, tmp_path).end_ids == (7, 9, END_ID)
+    assert (tmp_path / "tokenizer/chat_template.jinja").read_text() == TEMPLATE
 
 
 def test_gemma_is_kept_out_of_fp16(variant, tmp_path, caplog):

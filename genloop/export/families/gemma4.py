@@ -2,8 +2,10 @@
 
 In the small models, the last layers attend to an earlier layer's keys and values, and every layer
 has an embedding of its own. In the large ones, a full-attention layer's values are its keys.
+One has experts beside each MLP.
 """
 
+import logging
 import re
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,11 +17,16 @@ from genloop.export.families import fields
 from genloop.export.families.gemma import scaled_embedding
 from genloop.export.layers.attention import out_projection, qkv_projection
 from genloop.export.layers.embedding import head
+from genloop.export.layers.experts import ExpertsSpec, router
+from genloop.export.layers.gelu_experts import gelu_experts
 from genloop.export.layers.linear import linear
 from genloop.export.layers.mlp import gated_mlp
 from genloop.export.layers.norm import Residual, gain, norm, norm_without_gain
 from genloop.export.network import Network
 from genloop.export.refusals import refuse, require
+from genloop.export.rows import Array, as_fp32
+
+_log = logging.getLogger(__name__)
 
 _PER_LAYER = {"head_dim", "num_key_value_heads"}
 
@@ -34,7 +41,11 @@ class _Keys(NamedTuple):
 
 
 def describe(config: Any) -> Decoder:
-    require(config, enable_moe_block=False, attention_bias=False)
+    require(config, attention_bias=False)
+    if _has_experts(config):
+        require(config, hidden_activation="gelu_pytorch_tanh")
+        if not 1 <= config.top_k_experts <= config.num_experts:
+            refuse("top_k_experts", config.top_k_experts, f"1 to {config.num_experts}")
     if config.num_kv_shared_layers >= config.num_hidden_layers:
         refuse("num_kv_shared_layers", config.num_kv_shared_layers, "fewer than the layers")
     for changes in (config.to_dict().get("per_layer_config") or {}).values():
@@ -59,6 +70,8 @@ def describe(config: Any) -> Decoder:
 
 def forward(net: Network) -> ir.Value:
     config, op = net.decoder.config, net.graph.op
+    if _has_experts(config) and net.target.device == "cpu" and net.target.quantization:
+        _log.warning("On the CPU, --quantize leaves Gemma 4's experts in fp32.")
     tokens = scaled_embedding(net)
     stream = Residual(net, tokens)
     layer_inputs = _layer_inputs(net, tokens)
@@ -71,6 +84,9 @@ def forward(net: Network) -> ir.Value:
         is_wide = getattr(config, "use_double_wide_mlp", False) and _shares_cache(config, index)
         x = stream.norm(f"{layer}.pre_feedforward_layernorm")
         x = gated_mlp(net, x, f"{layer}.mlp", net.decoder.mlp * (2 if is_wide else 1))
+        if _has_experts(config):
+            x = norm(net, x, f"{layer}.post_feedforward_layernorm_1")
+            x = op("Add", x, _experts(net, stream.value(), layer))
         stream.add(norm(net, x, f"{layer}.post_feedforward_layernorm"))
 
         if layer_inputs is not None:
@@ -78,6 +94,10 @@ def forward(net: Network) -> ir.Value:
             stream.add(_gated_input(net, stream.value(), own, layer))
         stream = Residual(net, op("Mul", stream.value(), net.tensor(f"{layer}.layer_scalar", 1)))
     return head(net, stream.norm("model.norm"), config.final_logit_softcapping)
+
+
+def _has_experts(config: Any) -> bool:
+    return bool(getattr(config, "enable_moe_block", False))
 
 
 def _shares_cache(config: Any, index: int) -> bool:
@@ -112,6 +132,25 @@ def _project(net: Network, x: ir.Value, module: str, spec: AttentionSpec) -> lis
     query = linear(net, x, net.decoder.hidden, {f"{module}.q_proj": spec.qkv_sizes[0]})
     key = linear(net, x, net.decoder.hidden, {f"{module}.k_proj": spec.qkv_sizes[1]})
     return [query, key, key]
+
+
+def _experts(net: Network, x: ir.Value, layer: str) -> ir.Value:
+    config, hidden = net.decoder.config, net.decoder.hidden
+    spec = ExpertsSpec(
+        count=config.num_experts, chosen=config.top_k_experts, size=config.moe_intermediate_size
+    )
+    router_gain = _vector(net, f"{layer}.router.scale", hidden) * hidden**-0.5
+    gains = [net.graph.weight(f"{layer}.router.gain", (hidden,), lambda: router_gain)]
+    logits = router(net, net.operators.norm(x, gains), f"{layer}.router.proj", spec.count)
+    scales = _vector(net, f"{layer}.router.per_expert_scale", spec.count)
+    x = norm(net, x, f"{layer}.pre_feedforward_layernorm_2")
+    x = gelu_experts(net, x, logits, f"{layer}.experts", spec, scales)
+    return norm(net, x, f"{layer}.post_feedforward_layernorm_2")
+
+
+def _vector(net: Network, name: str, size: int) -> Array:
+    net.weights.claim(net.stored(name), (size,))
+    return as_fp32(net.weights.read(net.stored(name)))
 
 
 def _layer_inputs(net: Network, tokens: ir.Value) -> ir.Value | None:
