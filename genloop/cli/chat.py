@@ -27,6 +27,7 @@ def chat(
     top_k: flags.TopK = 0,
     top_p: flags.TopP = 0.9,
     seed: flags.Seed = None,
+    lora_name: flags.LoraName = None,
     *,
     source: ModelSource,
 ) -> None:
@@ -34,7 +35,7 @@ def chat(
     prepare_streams()
     system = system and argument_text(system)
     sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    options = sampling | {"max_tokens": max_tokens}
+    options = sampling | {"max_tokens": max_tokens, "lora_name": source.choose_adapter(lora_name)}
     parse_options(options)
     with (
         source.reach(streams=1) as (url, name),

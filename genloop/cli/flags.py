@@ -70,6 +70,9 @@ Temperature = Annotated[float, Option(help="0 always takes the likeliest token."
 TopK = Annotated[int, Option(help="Draw among this many tokens; 0 is all.")]
 TopP = Annotated[float, Option(help="Draw among the tokens that hold this share.")]
 Seed = Annotated[int | None, Option(help="Makes the draws repeatable.")]
+LoraName = Annotated[
+    str | None, Option(help="The LoRA adapter to use. Default: that of --lora, if there is one.")
+]
 Device = Annotated[
     DeviceChoice, Option(help="auto is cuda where a GPU and its packages are there.")
 ]

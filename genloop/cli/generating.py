@@ -44,6 +44,7 @@ def generate(
     top_k: flags.TopK = 0,
     top_p: flags.TopP = 1.0,
     seed: flags.Seed = None,
+    lora_name: flags.LoraName = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
     schema: Annotated[
         Path | None, Option(help="A JSON Schema file, which the output must satisfy.")
@@ -59,6 +60,7 @@ def generate(
         "top_k": top_k,
         "top_p": top_p,
         "seed": seed,
+        "lora_name": source.choose_adapter(lora_name),
         "stop": stop and [argument_text(text) for text in stop],
         "structured_outputs": schema and {"json": read_text(schema)},
     }

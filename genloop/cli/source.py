@@ -15,6 +15,7 @@ from genloop.launcher.endpoints import Endpoints
 from genloop.launcher.installation import Installation
 from genloop.launcher.launch import launch
 from genloop.launcher.served import Served
+from genloop.protocol.adapters import adapter_sources
 from genloop.protocol.errors import SetupError
 from genloop.protocol.limits import Limits
 from genloop.protocol.settings import Settings
@@ -30,8 +31,13 @@ class ModelSource:
     name: flags.ChosenName = None
     model: Annotated[str, Option(help=flags.MODEL_HELP)] = DEFAULT_MODEL
     loading: flags.Loading
-    settings: Annotated[Settings, Only("in_process", "speculate")]
+    settings: Annotated[Settings, Only("in_process", "lora", "speculate")]
     triton: flags.Triton
+
+    def choose_adapter(self, name: str | None) -> str | None:
+        """The request's `lora_name`. A server that is started with one adapter is meant for it."""
+        names = list(adapter_sources(self.settings.lora))
+        return names[0] if name is None and len(names) == 1 else name
 
     @contextlib.contextmanager
     def reach(self, streams: int | None) -> Iterator[tuple[str, str]]:

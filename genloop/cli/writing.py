@@ -24,7 +24,15 @@ from genloop.repository.user_files import check_user_files
 # An attached model calls a graph that genloop did not export, and these settings need its own.
 AttachSettings = Annotated[
     Settings,
-    Without("in_process", "sample_in", "speculate", "draft_tokens", "prefix_cache", "step_latency"),
+    Without(
+        "in_process",
+        "lora",
+        "sample_in",
+        "speculate",
+        "draft_tokens",
+        "prefix_cache",
+        "step_latency",
+    ),
 ]
 
 

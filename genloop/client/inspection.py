@@ -25,6 +25,19 @@ def describe(url: str, name: str) -> Report:
     return msgspec.json.decode(_ask(url, name, "describe", _TIMEOUT_SECONDS), type=Report)
 
 
+def adapters_of(url: str, name: str, timeout: float) -> tuple[str, ...]:
+    """The names of a model's LoRA adapters."""
+
+    def ask() -> tuple[str, ...] | None:
+        return msgspec.json.decode(_ask(url, name, "describe", timeout), type=Report).adapters
+
+    adapters = ask()
+    if adapters is None:
+        probe(url, name, timeout)  # It starts the engine, which learns them from the step model.
+        adapters = ask()
+    return adapters or ()
+
+
 def probe(url: str, name: str, timeout: float) -> None:
     """Returns once the model has shown that it generates."""
     _ask(url, name, "probe", timeout)

@@ -32,12 +32,19 @@ class Constant(NamedTuple):
 
 
 class Builder:
-    def __init__(self, precision: Precision, standard: bool) -> None:
+    def __init__(
+        self,
+        precision: Precision,
+        standard: bool,
+        graph: ir.Graph | None = None,
+        weights_file: str = WEIGHTS_FILE,
+    ) -> None:
+        """To add to a `graph` that has been saved, give the new weights a file of their own."""
         self.float_type = FLOAT_TYPES[precision]
         self._precision = precision
         opsets, self._ir_version = ({"": 17}, 8) if standard else ({"": 21, CONTRIB: 1}, 10)
-        self._graph = ir.Graph([], [], nodes=[], opset_imports=opsets, name="step")
-        self._file = WeightsFile(WEIGHTS_FILE)
+        self._graph = graph or ir.Graph([], [], nodes=[], opset_imports=opsets, name="step")
+        self._file = WeightsFile(weights_file)
 
     def input(self, name: str, shape: Shape, dtype: ir.DataType = ir.DataType.INT32) -> ir.Value:
         value = ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape))

@@ -40,7 +40,7 @@ class Weights:
         self._idle = 0
         self._ignored: set[str] = set()
         if (folder / "adapter_config.json").exists():
-            _log.warning("%s has a PEFT adapter, which is not applied. Merge it first.", folder)
+            _log.warning("%s has a PEFT adapter, which is not applied. --lora adds it.", folder)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors

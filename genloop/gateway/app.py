@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import hmac
-import reprlib
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -20,6 +19,7 @@ from genloop.client.inspection import probe
 from genloop.gateway import access
 from genloop.gateway.answers import Answer
 from genloop.gateway.bodies import BodyReader
+from genloop.gateway.catalog import Catalog
 from genloop.gateway.errors import ApiError, as_api_error
 from genloop.gateway.exchange import Exchange, json_response
 from genloop.gateway.keys import UnknownKeys
@@ -41,7 +41,7 @@ Reader = Callable[[dict[str, Any], str, UnknownKeys], Answer]
 
 class Gateway:
     def __init__(self, settings: Settings) -> None:
-        self._models_by_name = settings.models
+        self._catalog = Catalog(settings.url, settings.models)
         self._channels = {
             model: AsyncChannel(settings.url, model, ends_early=True)
             for model in settings.models.values()
@@ -94,11 +94,15 @@ class Gateway:
     async def _models(self, request: Request) -> Response:
         self._authorize(request)
         about = {"object": "model", "created": self._created, "owned_by": "genloop"}
+        entries = {
+            name: {"id": name, **about} | ({"parent": parent} if parent else {})
+            for name, parent in (await self._catalog.parents()).items()
+        }
         if "model" in request.path_params:
-            return json_response({"id": self._model(request.path_params["model"]), **about})
-        return json_response(
-            {"object": "list", "data": [{"id": n, **about} for n in self._models_by_name]}
-        )
+            name = self._catalog.name_in(request.path_params)
+            await self._catalog.find(name)
+            return json_response(entries[name])
+        return json_response({"object": "list", "data": list(entries.values())})
 
     async def _stored(self, request: Request) -> Response:
         self._authorize(request)
@@ -109,16 +113,22 @@ class Gateway:
 
     async def _generate(self, reader: Reader, request: Request) -> Response:
         self._authorize(request)
-        answer = await self._bodies.read(request, functools.partial(self._read_body, reader))
-        channel = self._channels[self._models_by_name[answer.task.model]]
+        name, answer = await self._bodies.read(request, functools.partial(self._read_body, reader))
+        channel = self._channels[await self._catalog.find(name)]
+        if isinstance(answer, ApiError):
+            raise answer
         return Exchange(channel, answer, request.state.connection, self._pacer, self._scores)
 
-    def _read_body(self, reader: Reader, body: dict[str, Any]) -> Answer:
-        model = self._model(body.get("model"))
+    def _read_body(self, reader: Reader, body: dict[str, Any]) -> tuple[Any, Answer | ApiError]:
+        """An error is returned and not raised, because one for an unknown model comes first."""
+        name = self._catalog.name_in(body)
         try:
-            return reader(body, model, self._unknown_keys)
+            answer = reader(body, name, self._unknown_keys)
+            if isinstance(name, str) and not self._catalog.is_model(name):
+                answer.task.choose_adapter(name)
         except InvalidRequestError as error:
-            raise as_api_error(error, body) from None
+            return name, as_api_error(error, body)
+        return name, answer
 
     def _authorize(self, request: Request) -> None:
         if not self._api_key:
@@ -129,15 +139,6 @@ class Gateway:
         expected = self._api_key.encode()
         if not any(hmac.compare_digest(key.strip().encode("latin-1"), expected) for key in keys):
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
-
-    def _model(self, name: object) -> str:
-        if name in (None, "") and len(self._channels) == 1:
-            return next(iter(self._models_by_name))
-        if isinstance(name, str) and name in self._models_by_name:
-            return name
-        shown = repr(name[:100]) if isinstance(name, str) else reprlib.repr(name)
-        message = f"There is no model {shown}. This server has: {', '.join(self._models_by_name)}."
-        raise ApiError(404, message, "model", "model_not_found")
 
 
 async def _refuse(request: Request, error: Any) -> Response:

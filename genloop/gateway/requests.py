@@ -1,5 +1,6 @@
 """What to ask of the model, whichever route a request came by."""
 
+import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,16 @@ class Task:
     """The keys of the body, so that an error can name the one at fault."""
     finds_stop: bool = False
     """Whether the model leaves a stop string in the text, for the gateway to name and remove."""
+
+    def choose_adapter(self, name: str) -> None:
+        """For a request whose `model` names a LoRA adapter."""
+        given = json.loads(self.questions[0].inputs["sampling_parameters"][0])
+        if given.get("lora_name") not in (None, "", name):
+            raise InvalidRequestError("lora_name must not name another adapter than model does")
+        parameters = json.dumps(given | {"lora_name": name})
+        for question in self.questions:
+            question.inputs["sampling_parameters"] = [parameters]
+
     prompt_logprobs: int | None = None
     """As the client has asked, for the answer's field of that name."""
     echoed_logprobs: int | None = None

@@ -27,6 +27,7 @@ from genloop.protocol.manifest import (
 )
 from genloop.protocol.settings import Settings
 from genloop.repository import exports, source
+from genloop.repository.adapter_cache import with_adapters
 from genloop.repository.cache import Progress, cached_export
 from genloop.repository.fit import Destination, replica_memory
 from genloop.repository.onnx_file import host_onnx_file, host_standard_export
@@ -129,6 +130,7 @@ def _write_models(folder: Path, served: Served, device: DeviceKind, progress: Pr
         return
     draft = cached_export(settings.draft_model, target, progress) if settings.draft_model else None
     export = cached_export(served.model, target, progress, memory)
+    export = with_adapters(export, settings, target, source.find_local(served.model), progress)
     exports.link_repository(export, folder, settings, draft)
 
 
@@ -145,10 +147,10 @@ def _serve_onnx_file(folder: Path, served: Served, device: DeviceKind, progress:
         target = Target(device, served.precision, "python", served.quantization)
         export = routes.converted_export(path, tokenizer, target, settings, progress)
     except SetupError as reason:
-        if served.precision or served.quantization or settings.speculate:
+        if served.precision or served.quantization or settings.speculate or settings.lora:
             raise SetupError(
-                f"{path} is not converted to genloop's own graph, which --dtype, --quantize and "
-                f"--speculate need. {reason}"
+                f"{path} is not converted to genloop's own graph, which --lora, --dtype, "
+                f"--quantize and --speculate need. {reason}"
             ) from reason
         progress(f"Running {path.name} as it is, without converting it. {reason}")
         overrides = routes.implied_overrides(path) | dict(served.overrides)
@@ -162,6 +164,7 @@ def _serve_onnx_file(folder: Path, served: Served, device: DeviceKind, progress:
     if settings.draft_model:
         precision = choose_precision(device, served.precision, settings.gpus)
         draft = cached_export(settings.draft_model, replace(target, precision=precision), progress)
+    export = with_adapters(export, settings, target, progress=progress)
     exports.link_repository(export, folder, settings, draft)
 
 

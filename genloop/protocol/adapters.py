@@ -13,6 +13,10 @@ BASE = 0
 """The number of the model without an adapter. Adapters count from 1, in the order of `--lora`."""
 INPUT = "adapters"
 """The graph's input with each token's adapter, and the step model's with each span's."""
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+PICKLE_FILE = "adapter_model.bin"
+"""The files in a folder that PEFT has saved."""
 
 SETTING = Setting(
     Kind(

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
-from genloop.protocol import processors
+from genloop.protocol import adapters, processors
 from genloop.protocol.declaration import (
     COUNT,
     SWITCH,
@@ -102,6 +102,9 @@ class Settings:
     # has the same parameter and its own copies, since the processors run where the worker does.
     logits_processors: Annotated[tuple[str, ...], processors.SETTING] = ()
 
+    # The adapters become part of the graph, and the step model's manifest lists their names.
+    lora: Annotated[tuple[str, ...], adapters.SETTING] = ()
+
     generation_config: Annotated[
         GenerationConfig,
         Setting(
@@ -164,6 +167,8 @@ class Settings:
                 f"The name {self.name!r} will not do. Use up to 100 ASCII letters, digits, "
                 "'_', '.' and '-', starting with a letter or digit."
             )
+        if self.name in adapters.adapter_sources(self.lora):
+            raise SetupError(f"--lora cannot name an adapter {self.name}, as the model is named.")
         if self.draft_tokens and not self.speculate:
             raise SetupError("--draft-tokens needs --speculate.")
         if self.in_process and self.sample_in == "step_model":
@@ -187,6 +192,8 @@ class Settings:
         needs = "genloop's own graph: a checkpoint, --backend python, and ONNX Runtime 1.32"
         if self.speculate:
             raise SetupError(f"--speculate needs {needs}.")
+        if self.lora:
+            raise SetupError(f"--lora needs {needs}.")
         if self.sample_in == "step_model" and not is_hosted:
             raise SetupError(f"--sample-in step_model needs {needs}.")
 

@@ -15,7 +15,7 @@ from genloop import __version__
 from genloop.protocol import manifest
 from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
-from genloop.repository import configs, exports, source
+from genloop.repository import configs, exports, merging, source
 from genloop.repository.fit import Destination
 from genloop.repository.scratch import flush, scratch_folder
 
@@ -116,10 +116,15 @@ def _place(checkpoint: Path, target: Target) -> Path:
 
     A snapshot from the hub has its commit in its path, so each revision has its own.
     """
-    paths = {path for pattern in _CHECKPOINT_FILES for path in checkpoint.glob(pattern)}
+    folders = filter(None, (checkpoint, merging.local_base(checkpoint)))
+    return place_for([(str(folder), file_identities(folder)) for folder in folders], target)
+
+
+def file_identities(folder: Path) -> list[tuple[str, int, int]]:
+    """The name, size and time of each file that the exporter may read."""
+    paths = {path for pattern in _CHECKPOINT_FILES for path in folder.glob(pattern)}
     stats = {str(path): path.stat() for path in sorted(paths) if path.is_file()}
-    files = [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
-    return place_for((str(checkpoint), files), target)
+    return [(name, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()]
 
 
 def place_for(origin: object, target: Target) -> Path:
@@ -137,7 +142,7 @@ def _exporter_identity() -> list[str]:
     """The exporter's source counts too, because in a clone it changes while the version stays."""
     # The export package is read and not imported, since a warm start has no need of transformers.
     sources = sorted((Path(__file__).parents[1] / "export").rglob("*.py"))
-    sources += [Path(inspect.getfile(module)) for module in (configs, exports, manifest)]
+    sources += [Path(inspect.getfile(module)) for module in (configs, exports, manifest, merging)]
     with source.needs_export_extra():
         versions = [metadata.version(name) for name in _EXPORTER_LIBRARIES]
     return [__version__, *versions, *source_digests(sources)]

@@ -92,6 +92,8 @@ def step_config(
     inputs, outputs = step_tensors.INPUTS, step_tensors.outputs(model.device, model.vocabulary)
     if model.state_tensors:
         inputs = inputs | step_tensors.RECURRENT_INPUTS
+    if model.adapters:
+        inputs = inputs | step_tensors.ADAPTER_INPUTS
     if has_worker:
         inputs, outputs = inputs | step_tensors.WORKER_INPUTS, outputs | step_tensors.WORKER_OUTPUTS
     return as_text(_placed(_python_config(name, inputs, outputs, parameters), model.device, gpu))

@@ -20,8 +20,10 @@ from genloop.protocol.manifest import (
 from genloop.protocol.model_config import CONFIG_FILE, parameters_of, read_config
 from genloop.protocol.settings import GENERATOR_FOLDER, Settings
 from genloop.repository import configs
+from genloop.repository.adapters import add_adapters, read_adapters, warn_of_other_bases
 from genloop.repository.bundle import bundle_packages
 from genloop.repository.frontends import frontends_for_this_machine
+from genloop.repository.merging import merged
 from genloop.repository.scratch import flush, scratch_folder
 from genloop.repository.source import fetch, needs_export_extra
 from genloop.repository.user_files import add_user_files
@@ -39,7 +41,18 @@ def write_models(
     target: Target,
     progress: Progress = lambda _: None,
 ) -> None:
-    """Write the models straight into `folder`."""
+    """Write the models straight into `folder`. `checkpoint` may be a LoRA adapter's folder."""
+    adapters = read_adapters(settings)
+    warn_of_other_bases(adapters, checkpoint)
+    with merged(checkpoint, folder, target) as whole:
+        _write_graphs(whole, folder, settings, target, progress)
+        add_adapters(_version_folders(folder, settings)[1], adapters, whole)
+    _write_configs(folder, settings)
+
+
+def _write_graphs(
+    checkpoint: Path, folder: Path, settings: Settings, target: Target, progress: Progress
+) -> None:
     with needs_export_extra():
         from genloop.export.tokenizer import save_tokenizer
         from genloop.export.writer import write_draft_model, write_export
@@ -56,10 +69,10 @@ def write_models(
         if not settings.in_process:
             write_source(draft, configs.STEP_SOURCE)
         save_tokenizer(checkpoint, generation)
-        write_draft_model(fetch(settings.draft_model), draft, target, progress)
+        with merged(fetch(settings.draft_model), folder, target) as whole:
+            write_draft_model(whole, draft, target, progress)
         check_same_tokens(generation, draft)
     write_export(checkpoint, generation, step, target, progress)
-    _write_configs(folder, settings)
 
 
 def write_source(version: Path, source: str) -> None:

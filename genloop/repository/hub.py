@@ -8,6 +8,7 @@ import huggingface_hub
 from genloop.export.size import TensorHeader
 from genloop.export.weight_kinds import explain_files
 from genloop.export.weights import entry_files, weight_files
+from genloop.protocol.adapters import WEIGHTS_FILE
 from genloop.protocol.errors import SetupError
 from genloop.repository.fit import Download
 
@@ -25,6 +26,13 @@ class Snapshot:
         if not any((self._folder / name).exists() for name in entry_files(named_file)):
             return False
         return not self._missing(named_file)
+
+    def offers_a_model(self) -> bool:
+        """For an adapter's repository. Some trainers save a config.json there, without weights."""
+        if not (self._folder / "config.json").exists() or (self._folder / WEIGHTS_FILE).exists():
+            return False
+        names = huggingface_hub.list_repo_files(self._repository, revision=self._commit)
+        return any(name in names for name in entry_files(None))
 
     def headers(self) -> tuple[dict[str, TensorHeader], Download] | None:
         """Every tensor's header, and what is still to be downloaded, if the hub will say."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from genloop.export.weight_kinds import GGUF, explain_files, is_weights_file
+from genloop.protocol import adapters
 from genloop.protocol.errors import SetupError
 from genloop.repository.fit import Destination
 
@@ -84,9 +85,24 @@ def fetch(model: str, weights: bool = True, destination: Destination | None = No
     if folder is None:
         with _explaining_hub_errors(model):
             folder = _download(model, weights, destination)
-    if destination:
+    if destination and not is_adapter(folder):
         _check_fit(folder, destination)
     return folder
+
+
+def fetch_adapter(name: str) -> Path:
+    """Return a LoRA adapter's folder, after downloading whatever it lacks."""
+    folder = _folder(name)
+    if folder is not None:
+        return folder
+    with _explaining_hub_errors(name):
+        return _snapshot(name, [adapters.CONFIG_FILE, adapters.WEIGHTS_FILE])
+
+
+def is_adapter(folder: Path) -> bool:
+    """Whether the folder holds a LoRA adapter, and no model's weights beside it."""
+    has_model = (folder / "config.json").exists() and any(folder.glob("model*.safetensors*"))
+    return (folder / adapters.CONFIG_FILE).is_file() and not has_model
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
@@ -95,22 +111,26 @@ def tokenizer_files(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, paths))
 
 
-def _download(model: str, weights: bool, destination: Destination | None) -> Path:
+def _snapshot(model: str, patterns: list[str]) -> Path:
     with needs_export_extra():
         import huggingface_hub
     repository, revision = _split(model)
-    folder = Path(
-        huggingface_hub.snapshot_download(
-            repository, revision=revision, allow_patterns=_CONFIG_AND_TOKENIZER_FILES
-        )
+    return Path(
+        huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=patterns)
     )
+
+
+def _download(model: str, weights: bool, destination: Destination | None) -> Path:
+    folder = _snapshot(model, [*_CONFIG_AND_TOKENIZER_FILES, adapters.CONFIG_FILE])
     if not weights:
         return folder
     with needs_export_extra():
         from genloop.export.checkpoint import read_decoder
         from genloop.repository.hub import Snapshot
 
-    snapshot = Snapshot(repository, folder)
+    snapshot = Snapshot(_split(model)[0], folder)
+    if is_adapter(folder) and not snapshot.offers_a_model():
+        return fetch_adapter(model)
     if not (folder / "config.json").exists():
         snapshot.refuse("config.json")
     # Reading the config first refuses an unsupported model before gigabytes of it are fetched.

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from genloop.protocol.settings import Settings
+from genloop.repository.adapters import read_adapters
 from genloop.repository.chat_template import read_template, replace_template
 from genloop.repository.processors import add_processors, check_processors
 
@@ -10,6 +11,7 @@ from genloop.repository.processors import add_processors, check_processors
 def check_user_files(settings: Settings) -> None:
     """Find a file that is missing or wrong before any weights are fetched."""
     check_processors(settings.logits_processors)
+    read_adapters(settings)
     if settings.chat_template is not None:
         read_template(settings.chat_template)
 

@@ -7,6 +7,7 @@ import numpy as np
 import onnx_ir as ir
 from numpy.typing import NDArray
 
+from genloop.export.lora.sites import mark
 from genloop.export.network import Network
 from genloop.export.quantize import quantized_product
 from genloop.export.quantized.matrix import QuantizedMatrix, joined_matrices
@@ -34,8 +35,8 @@ def linear(
             _product(net, x, width, {module: size}, [matrix], bias, transposed)
             for (module, size), matrix in zip(modules.items(), stored, strict=True)
         ]
-        return net.graph.op("Concat", *products, axis=-1)
-    return _product(net, x, width, modules, stored, bias, transposed)
+        return mark(net.graph.op("Concat", *products, axis=-1), x, width, modules)
+    return mark(_product(net, x, width, modules, stored, bias, transposed), x, width, modules)
 
 
 def head_product(net: Network, x: ir.Value) -> ir.Value:
