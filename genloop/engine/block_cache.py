@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from genloop.engine.pool import Pool
 from genloop.engine.schedule import Copy
-from genloop.protocol.messages import Scope
+from genloop.protocol.scope import Scope
 
 SHORTEST_REUSE = 16
 """The shortest partial match that is reused. Fewer tokens are not worth a copy or a wait."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from genloop.protocol.messages import DEFAULT_SCOPE, Scope
+from genloop.protocol.scope import DEFAULT_SCOPE, Scope
 from genloop.protocol.step import Batch, Draft
 
 NO_SLOT = -1

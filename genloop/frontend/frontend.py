@@ -23,10 +23,11 @@ from genloop.protocol.errors import (
     InvalidRequestError,
     UnavailableError,
 )
-from genloop.protocol.messages import Abort, Add, EngineHandle, EngineOutputs, GrammarRequest, Scope
+from genloop.protocol.messages import Abort, Add, EngineHandle, EngineOutputs, GrammarRequest
 from genloop.protocol.profile import StepProfile
 from genloop.protocol.request import Request
 from genloop.protocol.sampling import SamplingParams
+from genloop.protocol.scope import Scope
 from genloop.protocol.settings import Settings
 from genloop.text.tokenizer import Tokenizer
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from genloop.protocol.adapters import BASE
 from genloop.protocol.errors import Failure
 from genloop.protocol.profile import StepProfile
 from genloop.protocol.report import Report
 from genloop.protocol.request import FinishReason, Structure
 from genloop.protocol.sampling import SamplingParams, TokenLogprobs
+from genloop.protocol.scope import DEFAULT_SCOPE, Scope
 from genloop.protocol.step import WorkerInfo
 
 
@@ -16,18 +16,6 @@ class GrammarRequest(NamedTuple):
     grammar_id: int
     """The `n` sequences of a prompt have the same id, and share one compilation."""
     structure: Structure
-
-
-class Scope(NamedTuple):
-    """The prefix cache's key, apart from the tokens. Different scopes never share a block."""
-
-    adapter: int = BASE
-    """A LoRA adapter changes the keys and values that the same tokens give."""
-    salt: str = ""
-    """It keeps a client from learning, by a request's speed, what another has asked."""
-
-
-DEFAULT_SCOPE = Scope()
 
 
 class Add(NamedTuple):
