@@ -62,6 +62,7 @@ def _record(result: Completion) -> dict[str, Any]:
     fields = asdict(result, dict_factory=_json_fields) | {
         "alternatives": [*map(_record, result.alternatives)]
     }
+    fields.pop("num_cached_tokens", None)  # It would make two runs of one file differ.
     return {key: value for key, value in fields.items() if value not in (None, [])}
 
 

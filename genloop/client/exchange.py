@@ -87,8 +87,8 @@ class Exchange:
         asked = [name for name in question.outputs if name in outputs]  # An older model has fewer.
         if question.prompt_top is not None and "prompt_logprobs" not in asked:
             raise InvalidRequestError(
-                f"prompt_logprobs (and echo with logprobs) need an output that {self._model.name} "
-                "lacks, since an older genloop exported it; export it again"
+                "prompt_logprobs (and echo of ids or logprobs) need an output that "
+                f"{self._model.name} lacks, since an older genloop exported it; export it again"
             )
         flags = {f"return_{name}": [True] for name in asked if name != "text_output"}
         values = question.inputs | flags | {"cancel_key": [self._key]}

@@ -1,6 +1,6 @@
 """What the clients return."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from genloop.protocol.request import FinishReason, Logprob
 
@@ -21,7 +21,7 @@ class Chunk:
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob | None] | None = None
     """For the prompt's next tokens. They all come before the first new token, or with it."""
-    num_cached_tokens: int | None = None
+    num_cached_tokens: int | None = field(default=None, compare=False)
     """Set on a sequence's last chunk, unless the model is too old to say."""
 
 
@@ -38,7 +38,8 @@ class Completion:
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob | None] | None = None
     """One for each token of the prompt. The first is None, since nothing comes before it."""
-    num_cached_tokens: int | None = None
-    """How many of the prompt's tokens came from the prefix cache. An older model does not say."""
+    num_cached_tokens: int | None = field(default=None, compare=False)
+    """How many of the prompt's tokens came from the prefix cache. An older model does not say.
+    It depends on earlier requests, so it plays no part in whether two results are equal."""
     alternatives: tuple["Completion", ...] = ()
     """With `n` above 1, the other sequences."""

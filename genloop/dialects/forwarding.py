@@ -74,7 +74,7 @@ def with_replacements(tensors: Tensors, replacements: Mapping[str, object]) -> d
     """
     result: dict[str, Any] = dict(tensors)
     size = batch_size(tensors)
-    if any(replacements.get(name) is not None for name in PROMPTS):
+    if _replaces_prompt(replacements):
         for name in PROMPTS:
             result.pop(name, None)
         if replacements.get("messages") is None:
@@ -87,6 +87,20 @@ def with_replacements(tensors: Tensors, replacements: Mapping[str, object]) -> d
         else:
             result[name] = value
     return result
+
+
+def outputs_to_forward(
+    requested: Collection[str], replacements: Mapping[str, object]
+) -> Collection[str]:
+    """The scores of a rewritten prompt are not the client's, and would show it what was added."""
+    if not _replaces_prompt(replacements):
+        return requested
+    # An empty list would ask for every output.
+    return {*requested} - {"prompt_logprobs", "first_prompt_token"} or {"text_output"}
+
+
+def _replaces_prompt(replacements: Mapping[str, object]) -> bool:
+    return any(replacements.get(name) is not None for name in PROMPTS)
 
 
 def _as_input(name: str, value: object, size: int | None) -> NDArray[Any]:

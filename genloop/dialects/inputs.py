@@ -228,8 +228,8 @@ def fit_to_outputs(request: Request, outputs: Collection[str], scored: Collectio
             request = replace(request, options=replace(request.options, prompt_logprobs=0))
     elif request.options.prompt_logprobs is not None:
         raise InvalidRequestError(
-            "prompt_logprobs needs the output of that name. List it among the request's outputs, "
-            "or export the model again if its config lacks it"
+            "prompt_logprobs needs the output of that name. Either the request does not list it, "
+            "an older export's config lacks it, or a model in front has rewritten the prompt"
         )
     return replace(
         request, return_logits="logits" in outputs, return_token_ids="token_ids" in outputs

@@ -29,15 +29,24 @@ class TritonPythonModel:
 """
 
 
-def dialect_config(name: str, dialect: str = "vllm") -> str:
-    """The config.pbtxt of a decoupled Python model that has a dialect's tensors."""
+def dialect_config(name: str, dialect: str = "vllm", callee: Path | None = None) -> str:
+    """The config.pbtxt of a decoupled Python model that has a dialect's tensors.
+
+    An older export has fewer, and refuses a call with any other. So `callee` limits them.
+    """
     Settings(name=name)  # This checks the name.
     tensors = dialect_named(dialect)
     config = model_config_pb2.ModelConfig(name=name, backend="python")
     config.max_batch_size = tensors.MAX_BATCH
     config.model_transaction_policy.decoupled = True
-    add_tensors(config.input, tensors.INPUTS, optional=True)
-    add_tensors(config.output, tensors.OUTPUTS)
+    inputs, outputs = tensors.INPUTS, tensors.OUTPUTS
+    if callee and _dialect_of(callee):
+        theirs = read_config(callee)
+        known = {tensor.name for tensor in (*theirs.input, *theirs.output)}
+        inputs = {key: tensor for key, tensor in inputs.items() if key in known}
+        outputs = {key: tensor for key, tensor in outputs.items() if key in known}
+    add_tensors(config.input, inputs, optional=True)
+    add_tensors(config.output, outputs)
     # There is one instance, because a cancel must reach the process that has its request.
     config.instance_group.add(kind="KIND_CPU", count=1)
     return as_text(config)
@@ -67,7 +76,8 @@ def write_front_model(
         callee = _only_generation_model(repository)
     if callee:
         dialect = _dialect_for(repository, name, callee, dialect)
-    files = {config_file: dialect_config(name, dialect or Settings.dialect)}
+    callee_folder = repository / callee if callee else None
+    files = {config_file: dialect_config(name, dialect or Settings.dialect, callee_folder)}
     if not has_source:
         files[source_file] = _SOURCE.format(callee=callee)
     with scratch_folder(repository) as staged:

@@ -72,6 +72,7 @@ class ForwardedCall:
         replacements = {} if control else _with_own_key(source.inputs, replacements)
         self._key = replacements.get("cancel_key")
         inputs = forwarding.with_replacements(source.inputs, replacements)
+        requested = forwarding.outputs_to_forward(requested, replacements)
         if self._key and self._is_batched and "text_output" in requested:
             requested = {*requested, *forwarding.INDICES}  # They tell the sequences apart.
 

@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 
 from genloop import AsyncClient, Client, InvalidRequestError, UnavailableError
+from genloop.protocol.model_config import read_config
+from genloop.repository.front_models import write_front_model
 from tests.released import repositories
 from tests.released.repositories import fetch, genloop, recorded
 from tests.released.test_exports import CHAT, COMPLETION, GREEDY
@@ -120,10 +122,17 @@ def test_what_the_release_cannot_score_or_count(cpu_server, model):
         with pytest.raises(InvalidRequestError, match="an older genloop exported it"):
             client.generate("a", prompt_logprobs=0)
         assert client.generate("a").num_cached_tokens is None
-    body = {"model": model, "prompt": COMPLETION["prompt_ids"], "echo": True, **GREEDY}
+    body = {"model": model, "prompt": COMPLETION["prompt"], "echo": True, **GREEDY}
     answer = json.loads(fetch(cpu_server, "OpenAI", "/v1/completions", body))
     assert answer["choices"][0]["text"] == COMPLETION["prompt"] + COMPLETION["text"]
     assert answer["usage"]["prompt_tokens_details"] == {"cached_tokens": 0}
+
+
+def test_a_new_front_model_has_only_the_tensors_of_a_released_one(released, tmp_path):
+    repositories.gather(tmp_path / "models", released / "cpu/bundled")
+    write_front_model(tmp_path / "models", "front", "bundled")
+    ours, theirs = (read_config(tmp_path / "models" / name) for name in ("front", "bundled"))
+    assert (ours.input, ours.output) == (theirs.input, theirs.output)
 
 
 def test_the_health_routes(cpu_server):

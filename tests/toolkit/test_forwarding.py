@@ -315,6 +315,16 @@ def test_the_documented_guard_is_the_example():
     assert documented("FORBIDDEN") in (ROOT / "model_repository/guard/1/model.py").read_text()
 
 
+def test_a_prompt_is_scored_through_a_guard_unless_it_is_rewritten(server, guard, direct):
+    options = {"max_tokens": 0, "prompt_logprobs": 1}
+    assert guard.generate("Hello", **options) == direct.generate("Hello", **options)
+    with (
+        Client(server.url, model="retrieval") as client,
+        pytest.raises(InvalidRequestError, match="has rewritten the prompt"),
+    ):
+        client.generate("When do you open?", **options)
+
+
 def test_the_documented_retrieval_step_runs(server, direct):
     question = [{"role": "user", "content": "When do you open?"}]
     notes = [{"role": "system", "content": "We open at nine."}]
