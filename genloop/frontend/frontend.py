@@ -182,8 +182,8 @@ class Frontend:
         wants_scores = request.options.prompt_logprobs is not None
         if wants_scores and not self._engine.worker_info.scores_prompts:
             raise InvalidRequestError(
-                "prompt_logprobs (and echo with logprobs) need the logits of every position, and "
-                "this model returns only the last one's"
+                "prompt_logprobs (and echo of ids or logprobs) need the logits of every position, "
+                "and this model returns only the last one's"
             )
         return prepare(request, self._tokenizer, self._capacity)
 

@@ -67,6 +67,9 @@ def build_task(
         raise InvalidRequestError("prompt_logprobs cannot go with stream, whose events lack it")
     echoed_logprobs = checked.logprobs if echo else None
     tops = [top for top in (checked.prompt_logprobs, echoed_logprobs) if top is not None]
+    if echo:
+        # A model that rewrites prompts refuses to score them, and so never echoes what it adds.
+        tops.append(0)
     if tops:
         given["prompt_logprobs"] = max(tops)
         check_known_size(prompts, checked.n, max(tops))
