@@ -67,6 +67,12 @@ _GEMMA4_EXPERTS = _GEMMA4_LARGE | {
     "top_k_experts": 4,
     "moe_intermediate_size": 64,
 }
+_GRANITE = _TEXT | {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 0.7,
+}
 _MINISTRAL3 = _TEXT | {
     "rope_parameters": _yarn(mscale=1.0, mscale_all_dim=0.5, llama_4_scaling_beta=0.5)
 }
@@ -102,11 +108,12 @@ VARIANTS = {
         {"text_config": _GEMMA4_LARGE, "vision_config": _UNIFIED_VISION},
     ),
     "gemma4-experts": ("gemma4_text", _GEMMA4_EXPERTS),
-    "granite": (
-        "granite",
-        _TEXT
-        | {"embedding_multiplier": 3.0, "residual_multiplier": 0.22, "logits_scaling": 0.7}
-        | {"attention_multiplier": 0.1, "tie_word_embeddings": True},
+    "granite": ("granite", _GRANITE | {"tie_word_embeddings": True}),
+    "granite4": (
+        "granitemoehybrid",
+        _GRANITE
+        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope", "head_dim": 16}
+        | {"num_local_experts": 0, "shared_intermediate_size": 128},
     ),
     "ministral": ("ministral", _ALTERNATING),
     "ministral3": ("ministral3", _MINISTRAL3),

@@ -87,7 +87,9 @@ def test_the_standard_graph_refuses_caches_that_differ(variant):
         graph_of(variant("gemma4-shared-cache"), Target("cpu", backend="onnxruntime"))
 
 
-@pytest.mark.parametrize("name", ["llama-yarn", "granite", "phi3", "phi4-long-factors", "smollm3"])
+@pytest.mark.parametrize(
+    "name", ["llama-yarn", "granite", "granite4", "phi3", "phi4-long-factors", "smollm3"]
+)
 def test_the_fused_kernels_take_these_families(variant, name, tmp_path):
     graph_of(variant(name), Target("cuda")).save(tmp_path)
     _, decoder = read_covered(tmp_path / GRAPH_FILE)
@@ -133,6 +135,8 @@ def test_gemma_is_kept_out_of_fp16(variant, tmp_path, caplog):
         ("gemma4-shared-cache", {"num_kv_shared_layers": 5}, "num_kv_shared_layers is 5"),
         ("gemma4-shared-cache", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer"),
         ("granite", {"residual_multiplier": 0.0}, "residual_multiplier is 0"),
+        ("granite4", {"layer_types": ["mamba", "attention"]}, "without Mamba layers"),
+        ("granite4", {"num_local_experts": 8}, "num_local_experts is 8"),
         ("ministral3-vision", {"text_config": {"model_type": "llama"}}, "model_type is 'llama'"),
         ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.25}}, "multiple of 16 channels"),
     ],

@@ -37,6 +37,7 @@ FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "gpt2": gpt2.describe,
     "gpt_oss": gpt_oss.describe,
     "granite": granite.describe,
+    "granitemoehybrid": granite.describe_granite4,
     "llama": llama.describe,
     "ministral": mistral.describe_ministral,
     "ministral3": ministral3.describe,

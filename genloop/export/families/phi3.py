@@ -10,6 +10,7 @@ from genloop.export.decoder import Decoder
 from genloop.export.families import fields, llama
 from genloop.export.layers.attention import out_projection
 from genloop.export.layers.linear import linear
+from genloop.export.layers.mlp import joined_mlp
 from genloop.export.network import Network
 
 _log = logging.getLogger(__name__)
@@ -39,6 +40,4 @@ def _attention(net: Network, x: ir.Value, layer: str, index: int) -> ir.Value:
 
 
 def _mlp(net: Network, x: ir.Value, layer: str, index: int) -> ir.Value:
-    hidden, size = net.decoder.hidden, net.decoder.mlp
-    x = net.operators.gated(linear(net, x, hidden, {f"{layer}.mlp.gate_up_proj": 2 * size}), size)
-    return linear(net, x, size, {f"{layer}.mlp.down_proj": hidden})
+    return joined_mlp(net, x, f"{layer}.mlp.gate_up_proj", f"{layer}.mlp.down_proj")
