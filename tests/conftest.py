@@ -66,7 +66,7 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def hybrid(tmp_path_factory):
     """The same, for the checkpoints that have linear attention."""
-    return functools.cache(lambda name="text": save_hybrid(name, tmp_path_factory.mktemp(name)))
+    return functools.cache(lambda name="qwen3_5": save_hybrid(name, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(scope="session")

@@ -29,7 +29,7 @@ def placements(hybrid, device, tmp_path_factory):
     limits = Limits(max_streams=6, max_context=512, cache_memory=memory)
     for name, placement in (PLACEMENTS | {"edited": {"in_process": True}}).items():
         settings = Settings(name=name, limits=limits, frontends=1, **placement)
-        export_repository(hybrid("published"), repository, settings, target)
+        export_repository(hybrid("qwen3_5-vision"), repository, settings, target)
     auto = '"prefix_cache" value { string_value: "auto"'
     edit(repository / "edited/config.pbtxt", auto, auto.replace("auto", "true"))
     with serve_stock(repository) as server:
@@ -40,7 +40,7 @@ def placements(hybrid, device, tmp_path_factory):
 async def test_more_streams_than_slots_give_the_tokens_of_transformers(
     placements, hybrid, device, model
 ):
-    oracle = Oracle(hybrid("published"))
+    oracle = Oracle(hybrid("qwen3_5-vision"))
     # The prompts share their start, which a prefix cache would skip.
     sizes = [250, 245, 252, 240, 248, 1, 3, 40, 300, 130]
     most = 200 if device == "cuda" else 30

@@ -40,8 +40,8 @@ _VISION = {
     "patch_size": 2,
 }
 HYBRIDS = {
-    "text": ("qwen3_5_text", _DENSE | {"attention_bias": True}),
-    "published": (
+    "qwen3_5": ("qwen3_5_text", _DENSE | {"attention_bias": True}),
+    "qwen3_5-vision": (
         "qwen3_5",
         {
             "text_config": _DENSE | _REAL_HEADS | {"tie_word_embeddings": True},
@@ -49,12 +49,12 @@ HYBRIDS = {
             "tie_word_embeddings": True,
         },
     ),
-    "experts": ("qwen3_5_moe", {"text_config": _EXPERTS, "vision_config": _VISION}),
+    "qwen3_5_moe-vision": ("qwen3_5_moe", {"text_config": _EXPERTS, "vision_config": _VISION}),
 }
 
 
 def save_hybrid(name, folder):
-    """All but "text" are laid out as on the Hub, with a vision tower and an MTP head."""
+    """Those named "vision" are laid out as on the Hub, with a vision tower and an MTP head."""
     import torch
     import transformers
 

@@ -18,6 +18,7 @@ from genloop.worker.kernels.matching import read_covered
 from tests.support.checkpoints import END_ID, TEMPLATE, altered
 from tests.support.experts import WITH_EXPERTS, save_with_experts
 from tests.support.families import VARIANTS, save_variant
+from tests.support.hybrid import HYBRIDS
 from tests.support.oracle import NEAR_TIE, Oracle
 from tests.unit.test_runtime import TOLERANCE, Stepper, precision  # noqa: F401
 
@@ -27,9 +28,11 @@ REGRET = {"fp32": 0, "fp16": NEAR_TIE, "bf16": 4 * NEAR_TIE}
 
 
 @pytest.fixture(scope="module")
-def variant(tmp_path_factory):
+def variant(tmp_path_factory, hybrid):
     @functools.cache
     def folder(name):
+        if name in HYBRIDS:
+            return hybrid(name)
         path = tmp_path_factory.mktemp(name)
         save = save_with_experts if name in WITH_EXPERTS else save_variant
         save(name, path)
@@ -42,7 +45,7 @@ def graph_of(checkpoint, target):
     return StepGraph(read_decoder(checkpoint), Weights(checkpoint), target)
 
 
-@pytest.mark.parametrize("name", [*VARIANTS, "mixtral", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("name", [*VARIANTS, *HYBRIDS, "mixtral", "qwen3_moe", "gpt_oss"])
 def test_a_ragged_batch_decodes_as_transformers_does(variant, name, precision, caplog):  # noqa: F811
     """The last prompt outgrows every window and original context, and decodes across blocks."""
     lengths = [3, 30, 250]

@@ -65,7 +65,7 @@ def test_the_engine_never_shares_or_rolls_back_a_state(rig):
 
 
 def test_the_export_says_what_it_leaves_out(hybrid, tmp_path, caplog):
-    export_repository(hybrid("published"), tmp_path, Settings(), Target("cpu"))
+    export_repository(hybrid("qwen3_5-vision"), tmp_path, Settings(), Target("cpu"))
     assert "Only the checkpoint's text model is served" in caplog.text
     assert "(MTP) head is not used" in caplog.text
     assert "does not use" not in caplog.text

@@ -83,7 +83,7 @@ def check_mixed_batch(folder, checkpoints, tolerance):
             ids += texts[number][start:end]
             spans.append([start, count, min(count, 2), number])
             wanted += list(expected[number][end - min(count, 2) : end])
-        inputs = {"input_ids": ids, "spans": spans, "adapters": order}
+        inputs = {"input_ids": ids, "spans": spans, "adapters": order, "slots": order}
         logits = model({name: np.array(each, np.int32) for name, each in inputs.items()})["logits"]
         for row, expected_row in zip(to_host(logits), wanted, strict=True):
             assert np.abs(row - expected_row).mean() < tolerance * expected_row.std()
@@ -100,6 +100,12 @@ def check_adapters(checkpoint, saved, precision, quantization=None):  # noqa: F8
 @pytest.mark.parametrize("name", ["llama", "llama3-tied-sharded", "qwen2", "gpt2"])
 def test_adapters_and_the_base_share_a_ragged_batch(tiny, adapters, name, precision):  # noqa: F811
     check_adapters(tiny(name), adapters(name), precision)
+
+
+def test_the_base_may_have_linear_attention(hybrid, tmp_path, precision):  # noqa: F811
+    checkpoint = hybrid("qwen3_5-vision")
+    saved = {name: save_adapter(checkpoint, tmp_path / name, seed=ord(name)) for name in "abc"}
+    check_adapters(checkpoint, saved, precision)
 
 
 def test_the_base_may_be_quantized(tiny, adapters, precision):  # noqa: F811

@@ -94,7 +94,7 @@ def test_streams_that_come_go_wait_and_restart_give_the_logits_of_transformers(
             spans.append((slot, tokens, random.integers(0, 2) if is_prompt else 1))
         slots.step(*spans)
     # In half precision, a token whose experts nearly tie may be routed to another.
-    slots.check(outliers=0.2 if name == "experts" and precision != "fp32" else 0)
+    slots.check(outliers=0.2 if "moe" in name and precision != "fp32" else 0)
 
 
 def test_quantized_logits_stay_near(hybrid, precision):
@@ -107,7 +107,7 @@ def test_quantized_logits_stay_near(hybrid, precision):
 
 @pytest.mark.parametrize("recipe", ["awq", "fp8-block"])
 def test_a_quantized_checkpoint_equals_its_dequantized_weights(hybrid, tmp_path, precision, recipe):
-    quantized, floats = save_quantized(hybrid("published"), RECIPES[recipe], tmp_path)
+    quantized, floats = save_quantized(hybrid("qwen3_5-vision"), RECIPES[recipe], tmp_path)
     slots = Slots(quantized, precision, oracle=floats)
     slots.begin(0, 41)
     slots.step((0, 40, 4))

@@ -43,7 +43,7 @@ class Stepper:
             token for text, start, n, _ in spans for token in self.texts[text][start : start + n]
         ]
         table = [[*span, *self.blocks[text]] for text, *span in spans]
-        inputs |= {"input_ids": ids, "spans": table}
+        inputs |= {"input_ids": ids, "spans": table, "slots": [span[0] for span in spans]}
         return self.host({name: np.array(v, np.int32) for name, v in inputs.items()})["logits"]
 
     def check(self, *spans, **inputs):
