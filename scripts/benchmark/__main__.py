@@ -39,6 +39,7 @@ CONTENDERS = {
     "in-process": served.in_process,
     **{kind: functools.partial(served.quantized, kind) for kind in report.QUANTIZED},
     "processor": served.with_processor,
+    "lora": served.with_lora,
     "converted": onnx_files.converted,
     "hosted": onnx_files.hosted,
     "deployed": onnx_files.deployed,

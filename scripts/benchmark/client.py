@@ -6,7 +6,7 @@ import itertools
 import random
 import statistics
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +33,12 @@ class RequestsFailedError(Exception):
 
 
 class Client(contextlib.ExitStack):
-    def __init__(self, work: Work, url: str, log: Path) -> None:
+    def __init__(self, work: Work, url: str, log: Path, adapters: Sequence[str] = ()) -> None:
         """`log` is the server's. Its end is shown if a request fails."""
         super().__init__()
         self._work = work
         self._log = log
+        self._adapters = adapters
         if is_http(url):
             self._targets: dict[bool, Any] = {False: OpenAITarget(url)}
         else:
@@ -123,7 +124,11 @@ class Client(contextlib.ExitStack):
             tokens_out=Lengths(tokens_out, tokens_out),
             shared_prefix=shared_prefix,
         )
-        return list(itertools.islice(workload.jobs(random.Random(), as_ids=True), count))
+        jobs = list(itertools.islice(workload.jobs(random.Random(), as_ids=True), count))
+        if not self._adapters:
+            return jobs
+        turns = zip(jobs, itertools.cycle(self._adapters))
+        return [Job(job.prompt, {**job.options, "lora_name": name}) for job, name in turns]
 
     def _run(self, lanes: list[Lane], token_ids: bool = False) -> Run:
         """Raises unless every request made all of its tokens."""

@@ -22,6 +22,7 @@ QUANTIZED = ("int8", "fp8", "int4")
 _VARIANTS = {
     **{kind: kind for kind in QUANTIZED},
     "processor": "with a logits processor",
+    "lora": "with four LoRA adapters",
     "converted": "a converted ONNX file",
     "hosted": "the standard graph, hosted",
     "deployed": "the standard graph, deployed",
@@ -118,6 +119,8 @@ def _targets() -> Iterator[Row]:
     yield Row("the floor / a token of one stream", ".0%", floor, at_least=0.75)
     eight = _ratio(_figure("bls", "streams_8", "tpot_ms", "p50"), _tpot("bls"))
     yield Row("a token of 8 streams / one's", ".2f", eight, at_most=1.25)
+    adapted = _ratio(_rate("lora", 64), _rate("bls", 64))
+    yield Row("the rate with four adapters / without, 64 at once", ".0%", adapted, at_least=0.75)
 
 
 def _against_vllm() -> Iterator[Row]:

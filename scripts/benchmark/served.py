@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 import tritonclient.grpc as triton
+from adapters import write_adapters
 from client import Client
 from contender import Figures, Work, median_seconds
 
@@ -20,6 +21,7 @@ from genloop.launcher.process import Server
 from genloop.launcher.served import Served
 from genloop.protocol.manifest import Quantization
 from genloop.protocol.settings import Settings
+from genloop.repository.adapter_cache import with_adapters
 from genloop.repository.cache import cached_export
 from genloop.repository.exports import link_repository
 from genloop.repository.processors import add_processors
@@ -67,6 +69,18 @@ def with_processor(work: Work) -> Iterator[Figures]:
         yield from client.follow(client.levels())
 
 
+def with_lora(work: Work) -> Iterator[Figures]:
+    """The default placement, with requests that take turns among several adapters."""
+    adapters = write_adapters(work.shape, work.folder / "adapters")
+    references = tuple(f"{name}={folder}" for name, folder in adapters.items())
+    work = replace(work, only=(1, work.batch))
+    with (
+        serving(work, "lora", lora=references) as server,
+        Client(work, server.url, server.log, list(adapters)) as client,
+    ):
+        yield from client.follow(client.levels())
+
+
 def by_hand(work: Work) -> Iterator[Figures]:
     """The loop in `models`. It writes over the step model's cache, so it has its own server."""
     with (
@@ -91,7 +105,7 @@ def serving(
     folder = work.folder / name
     export = cached_export(str(work.checkpoint), work.target)
     chosen = Settings(limits=work.limits, **settings)
-    link_repository(export, folder, chosen)
+    link_repository(with_adapters(export, chosen, work.target), folder, chosen)
     add_processors(folder, chosen)
     if more_models:
         shutil.copytree(more_models, folder, dirs_exist_ok=True)
