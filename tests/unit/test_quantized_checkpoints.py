@@ -60,9 +60,17 @@ def export(checkpoint, folder, target):
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_each_format_gives_the_logits_of_its_dequantized_weights(
-    tiny, tmp_path, caplog, check_logits, name
+    tiny,
+    tmp_path,
+    caplog,
+    check_logits,
+    precision,
+    name,  # noqa: F811
 ):
+    caplog.set_level("INFO", "genloop")
     check_logits(*save_quantized(tiny("qwen2"), RECIPES[name], tmp_path))
+    is_fused = precision != "fp32" and name not in NOT_FUSED
+    assert ("The fused kernels run steps" in caplog.text) == is_fused
     assert "does not use" not in caplog.text
     assert ("scales for activations" in caplog.text) == RECIPES[name].static_activations
 
