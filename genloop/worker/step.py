@@ -55,6 +55,7 @@ class Step:
     @functools.cached_property
     def with_scored_rows(self) -> "Step":
         """The step as the model sees it, which gives logits for the scored positions too."""
+        assert self.scored is not None
         table = self.table.copy()
         table[:, 2] += self.scored
         return replace(self, table=table, scored=None)
