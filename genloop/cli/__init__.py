@@ -51,6 +51,8 @@ def _before_any_command(
 
 def main() -> None:
     prepare_streams()
+    # No command needs torch, which transformers spends many seconds importing if it is installed.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     # These unwind as Ctrl-C does, which stops the server and removes partial files.
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:  # nohup has set it to be ignored.

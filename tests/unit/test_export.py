@@ -179,7 +179,10 @@ def test_a_cuda_export_needs_no_gpu_and_keeps_bf16(tiny, tmp_path, stored, confi
 
 
 def test_export_works_without_torch(tiny, tmp_path):
-    program = "import sys; sys.modules['torch'] = None; from genloop.cli import main; main()"
+    program = (
+        "import atexit, os, sys; from genloop.cli import main\n"
+        "atexit.register(lambda: sys.modules['torch'] and os._exit(1)); main()"
+    )
     command = [sys.executable, "-c", program, "export", tiny(), tmp_path / "a", "--device=cpu"]
     subprocess.run([*command, "--max-streams=16", "--max-context=1024"], check=True)
     assert files(tmp_path / "a") == files(export(tiny(), tmp_path / "b"))

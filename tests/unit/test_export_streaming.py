@@ -32,7 +32,7 @@ def peak():
 saving._MAX_THREADS = 2
 folder = pathlib.Path(sys.argv[1])
 decoder, before = read_decoder(folder), peak()
-StepGraph(decoder, Weights(folder), Target("cuda", quantization="int4")).save(folder)
+StepGraph(decoder, Weights(folder), Target("cuda", "bf16")).save(folder)
 print(peak() - before)
 """
 

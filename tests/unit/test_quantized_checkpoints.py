@@ -17,10 +17,8 @@ from genloop.protocol.manifest import GRAPH_FILE, WEIGHTS_FILE, Target
 from genloop.worker.kernels.decoder import NotCoveredError
 from genloop.worker.kernels.matching import read_covered
 from tests.support.checkpoints import altered
-from tests.support.oracle import Oracle
 from tests.support.quantized import CT, LINEAR, RECIPES, Recipe, save_quantized
-from tests.unit import test_runtime
-from tests.unit.test_runtime import precision  # noqa: F401  (a fixture)
+from tests.unit.test_runtime import Stepper, precision  # noqa: F401  (a fixture)
 
 NOT_FUSED = {
     "gptq-8-asymmetric",
@@ -40,10 +38,9 @@ def small_pieces(monkeypatch):
 
 
 @pytest.fixture
-def check_logits(monkeypatch, precision):  # noqa: F811
+def check_logits(precision):  # noqa: F811
     def check(stored, floats):
-        monkeypatch.setattr(test_runtime, "Oracle", lambda _: Oracle(floats))
-        stepper = test_runtime.Stepper(stored, precision, lengths=[8, 110])
+        stepper = Stepper(stored, precision, lengths=[8, 110], original=floats)
         stepper.check((0, 0, 2, 1), (1, 0, 100, 4))
         stepper.check((0, 2, 1, 1), (1, 100, 1, 1))
         stepper.check((1, 101, 1, 1))
@@ -64,8 +61,8 @@ def test_each_format_gives_the_logits_of_its_dequantized_weights(
     tmp_path,
     caplog,
     check_logits,
-    precision,
-    name,  # noqa: F811
+    precision,  # noqa: F811
+    name,
 ):
     caplog.set_level("INFO", "genloop")
     check_logits(*save_quantized(tiny("qwen2"), RECIPES[name], tmp_path))
