@@ -53,8 +53,9 @@ struct Packed {
     Pair pairs[4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (BITS == 4) pairs[i] = from_int4(words[piece], i, column);
-      if (BITS == 8) pairs[i] = from_8_bits(words[(2 * piece + i / 2) % 4] >> i % 2 * 8);
+      const u32 word = words[BITS == 4 ? piece : (2 * piece + i / 2) % 4];
+      if (BITS == 4) pairs[i] = from_int4(word, i, column);
+      if (BITS == 8) pairs[i] = FP8 ? from_fp8(word, i % 2) : from_int8(word >> i % 2 * 8);
       pairs[i] = multiply(pairs[i], scale());
     }
     return {pairs[0], pairs[1], pairs[2], pairs[3]};
@@ -78,9 +79,13 @@ struct Packed {
     return multiply_add(large, 0x2c00 * BOTH, (0xd400 | zero << 4) * BOTH);
   }
 
-  // The bytes 0 and 2.
-  __device__ static Pair from_8_bits(u32 word) {
-    if (FP8) return mask_and_flip(word << 8, SIGNS, word << (BF16 ? 4 : 7) & (BF16 ? 0x07f0 : 0x3f80) * BOTH);
+  // The bytes `first` and `first + 2`, with their exponents and mantissas moved into a Half's.
+  __device__ static Pair from_fp8(u32 word, int first) {
+    return widen_signed_bytes(word, first) << (BF16 ? 4 : 7) & (BF16 ? 0x87f0 : 0xbf80) * BOTH;
+  }
+
+  // The bytes 0 and 2, less 128.
+  __device__ static Pair from_int8(u32 word) {
     if (!BF16) return add(mask_and_flip(word, 0x00ff * BOTH, POWER), SIGNS | POWER | 128 * BOTH);
     // bf16's mantissa holds only seven bits. The eighth chooses between subtracting 128 and 256.
     return add(mask_and_flip(word, 0x007f * BOTH, POWER), mask_and_flip(word, 0x0080 * BOTH, 0xc380 * BOTH));

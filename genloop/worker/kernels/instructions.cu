@@ -48,6 +48,13 @@ __device__ u32 mask_and_flip(u32 bits, u32 mask, u32 flips) {
   return result;
 }
 
+// The bytes `first` and `first + 2` of a word, each widened to 16 bits by copies of its sign.
+__device__ Pair widen_signed_bytes(u32 word, int first) {
+  Pair result;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(first ? 0xb391 : 0xa280));
+  return result;
+}
+
 // The tensor cores' sums += A * B, for a 16 x 16 A and a 16 x 8 B that a warp holds between its lanes.
 // With g = lane / 4 and t = lane % 4, a lane has:
 //   a0, a1: columns 2t and 2t + 1 of A's rows g and g + 8;  a2, a3: the same, 8 columns on
