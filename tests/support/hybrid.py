@@ -71,6 +71,8 @@ def save_hybrid(name, folder):
         else:
             is_gain = parameter_name.endswith("linear_attn.norm.weight")  # Others store gain - 1.
             torch.nn.init.normal_(parameter, mean=float(is_gain), std=0.2)
+    if "moe" in family:
+        _keep_routers_from_ties(model)
     model.save_pretrained(folder)
     if has_tower:
         weights = load_file(folder / "model.safetensors")
@@ -83,3 +85,20 @@ def save_hybrid(name, folder):
         chat_template=TEMPLATE,
     ).save_pretrained(folder)
     return folder
+
+
+def _keep_routers_from_ties(model):
+    """Rounding could turn a tie either way, so they read what only the embedding writes."""
+    import torch
+
+    count, chosen = _EXPERTS["num_experts"], _EXPERTS["num_experts_per_tok"]
+    for name, tensor in model.model.language_model.state_dict().items():
+        if name.endswith("embed_tokens.weight"):
+            is_chosen = torch.rand(VOCABULARY, count).argsort() < chosen
+            tensor[:, :count] = 1.5 * is_chosen + 0.5 * torch.rand(VOCABULARY, count)
+        elif name.endswith("mlp.gate.weight"):
+            tensor.copy_(2 * torch.eye(*tensor.shape))
+        elif name.endswith("post_attention_layernorm.weight"):
+            tensor[:count] = 0
+        elif any(part in name for part in ("o_proj", "out_proj", "down_proj")):
+            tensor[..., :count, :] = 0

@@ -18,7 +18,7 @@ from genloop.worker.kernels.matching import read_covered
 from tests.support.checkpoints import END_ID, TEMPLATE, altered
 from tests.support.experts import WITH_EXPERTS, save_with_experts
 from tests.support.families import VARIANTS, save_variant
-from tests.support.hybrid import HYBRIDS
+from tests.support.hybrid import HYBRIDS, save_hybrid
 from tests.support.oracle import NEAR_TIE, Oracle
 from tests.unit.test_runtime import TOLERANCE, Stepper, precision  # noqa: F401
 
@@ -28,12 +28,12 @@ REGRET = {"fp32": 0, "fp16": NEAR_TIE, "bf16": 4 * NEAR_TIE}
 
 
 @pytest.fixture(scope="module")
-def variant(tmp_path_factory, hybrid):
+def variant(tmp_path_factory):
     @functools.cache
     def folder(name):
-        if name in HYBRIDS:
-            return hybrid(name)
         path = tmp_path_factory.mktemp(name)
+        if name in HYBRIDS:
+            return save_hybrid(name, path)
         save = save_with_experts if name in WITH_EXPERTS else save_variant
         save(name, path)
         return path

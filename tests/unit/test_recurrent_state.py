@@ -66,10 +66,9 @@ class Slots:
         for row, expected_row in zip(to_host(answer["logits"]), expected, strict=True):
             self._errors.append(np.abs(row - expected_row).mean() / expected_row.std())
 
-    def check(self, outliers=0):
-        """`outliers` is the share of rows that may be further off than rounding explains."""
+    def check(self):
         assert np.median(self._errors) < self._tolerance
-        assert np.quantile(self._errors, 1 - outliers) < 4 * self._tolerance
+        assert max(self._errors) < 4 * self._tolerance
 
 
 @pytest.mark.parametrize("name", HYBRIDS)
@@ -93,8 +92,7 @@ def test_streams_that_come_go_wait_and_restart_give_the_logits_of_transformers(
             tokens = min(random.integers(2, 20) if is_prompt else 1, slots.left(slot))
             spans.append((slot, tokens, random.integers(0, 2) if is_prompt else 1))
         slots.step(*spans)
-    # In half precision, a token whose experts nearly tie may be routed to another.
-    slots.check(outliers=0.2 if "moe" in name and precision != "fp32" else 0)
+    slots.check()
 
 
 def test_quantized_logits_stay_near(hybrid, precision):
