@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import hmac
-import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
@@ -25,6 +24,7 @@ from genloop.gateway.exchange import Exchange, json_response
 from genloop.gateway.keys import UnknownKeys
 from genloop.gateway.messages.answer import anthropic_error
 from genloop.gateway.messages.body import read_count_tokens, read_message
+from genloop.gateway.model_lists import ModelLists
 from genloop.gateway.openai_bodies import read_chat_completion, read_completion
 from genloop.gateway.pacing import Pacer
 from genloop.gateway.responses.body import STATELESS, read_input_tokens, read_response
@@ -53,7 +53,7 @@ class Gateway:
         self._probing: asyncio.Future[None] | None = None
         self._url = settings.url
         self._api_key = settings.api_key
-        self._created = int(time.time())
+        self._lists = ModelLists()
         self.app = Starlette(
             routes=[
                 Route("/health", self._health),
@@ -93,16 +93,12 @@ class Gateway:
 
     async def _models(self, request: Request) -> Response:
         self._authorize(request)
-        about = {"object": "model", "created": self._created, "owned_by": "genloop"}
-        entries = {
-            name: {"id": name, **about} | ({"parent": parent} if parent else {})
-            for name, parent in (await self._catalog.parents()).items()
-        }
-        if "model" in request.path_params:
-            name = self._catalog.name_in(request.path_params)
-            await self._catalog.find(name)
-            return json_response(entries[name])
-        return json_response({"object": "list", "data": list(entries.values())})
+        parents = await self._catalog.parents()
+        if "model" not in request.path_params:
+            return json_response(self._lists.page(parents, _is_anthropics(request)))
+        name = self._catalog.name_in(request.path_params)
+        await self._catalog.find(name)
+        return json_response(self._lists.entry(name, parents.get(name), _is_anthropics(request)))
 
     async def _stored(self, request: Request) -> Response:
         self._authorize(request)
@@ -141,11 +137,18 @@ class Gateway:
             raise ApiError(401, "The API key is missing or wrong.", code="invalid_api_key")
 
 
+def _is_anthropics(request: Request) -> bool:
+    """Whether the client expects Anthropic's JSON. On a route that both have, a header shows it."""
+    path = request.scope["path"]
+    if path.startswith("/v1/models"):
+        return "anthropic-version" in request.headers
+    return path.startswith("/v1/messages")
+
+
 async def _refuse(request: Request, error: Any) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}")
     failure = as_api_error(error)
     access.note(request.scope, error=failure.code)
-    is_anthropics = request.scope["path"].startswith("/v1/messages")
-    body = anthropic_error(failure) if is_anthropics else failure.body
+    body = anthropic_error(failure) if _is_anthropics(request) else failure.body
     return json_response(body, failure.status)

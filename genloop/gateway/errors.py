@@ -14,7 +14,14 @@ from genloop.protocol.errors import (
 # The model names its tensors, and a client knows the keys of its own request.
 _TENSORS = re.compile(r"^(text_input|input_ids)\b")
 _STRUCTURE = re.compile(r"\bstructured_outputs(\.json)?")
-_TOO_LONG = re.compile(r"(prompt|messages) has \d+ (tokens|characters|bytes)")
+_TOO_LONG = re.compile(r"(prompt|messages|input) has \d+ (tokens|characters|bytes)")
+# A body that has the first key knows the second by the third.
+_OTHER_NAMES = (
+    ("input", re.compile(r"^messages(?= )"), "input"),
+    ("text", re.compile(r"^response_format"), "text.format"),
+    ("output_config", re.compile(r"^response_format"), "output_config.format"),
+    ("tokens", re.compile(r"^prompt"), "tokens"),
+)
 
 
 class ApiError(Exception):
@@ -38,6 +45,10 @@ def as_api_error(error: GenloopError | ApiError, keys: Collection[str] = ()) -> 
     message = _TENSORS.sub("prompt", str(error))
     if "structured_outputs" not in keys:
         message = _STRUCTURE.sub("response_format", message)
+    for key, ours, theirs in _OTHER_NAMES:
+        found = ours.match(message) if key in keys else None
+        if found and found[0] not in keys:
+            message = theirs + message[found.end() :]
     if isinstance(error, InvalidRequestError):
         first = re.split(r"\W", message.lstrip("'"))[0]
         param = first if first in keys else None
