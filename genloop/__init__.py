@@ -17,7 +17,7 @@ from genloop.protocol.errors import (
 from genloop.protocol.request import FinishReason, Logprob
 
 if TYPE_CHECKING:
-    from genloop.client import AsyncClient, AsyncStream, Chunk, Client, Completion, Stream
+    from genloop.client import AsyncClient, AsyncStream, Chunk, Client, Completion, Stream, ToolCall
 
 __version__ = "0.1.0"
 __all__ = [
@@ -34,6 +34,7 @@ __all__ = [
     "OverloadedError",
     "SetupError",
     "Stream",
+    "ToolCall",
     "UnavailableError",
 ]
 

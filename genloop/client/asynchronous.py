@@ -7,14 +7,13 @@ from typing import Any, Self, Unpack
 
 from genloop.client import exchange
 from genloop.client.channel import AsyncChannel
+from genloop.client.chat import ChatOptions, ChatQuestion
 from genloop.client.exchange import Event
 from genloop.client.question import (
-    Inputs,
     Messages,
     Prompt,
     Question,
     SamplingOptions,
-    chat_input,
     completion,
     prompt_input,
 )
@@ -64,23 +63,23 @@ class AsyncClient:
 
     async def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Completion:
         """Continue a text or a list of token ids. Cancelling the task cancels the generation."""
-        async with self._start(prompt_input(prompt), options, streaming=False) as stream:
+        async with self._start(self._question(prompt, options, streaming=False)) as stream:
             return completion([chunk async for chunk in stream])
 
     def stream(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> AsyncStream:
         """Start continuing a text or a list of token ids. A refusal is raised by the iterator."""
-        return self._start(prompt_input(prompt), options, streaming=True)
+        return self._start(self._question(prompt, options, streaming=True))
 
     async def chat(
         self,
         messages: Messages,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[ChatOptions],
     ) -> Completion:
         """Answer a conversation. Without `max_tokens`, the answer runs to its end."""
-        prompt = chat_input(messages, chat_template_kwargs)
-        async with self._start(prompt, options, streaming=False) as stream:
+        question = ChatQuestion(messages, chat_template_kwargs, options, False, self._with_ids)
+        async with self._start(question) as stream:
             return completion([chunk async for chunk in stream])
 
     def stream_chat(
@@ -88,9 +87,10 @@ class AsyncClient:
         messages: Messages,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[ChatOptions],
     ) -> AsyncStream:
-        return self._start(chat_input(messages, chat_template_kwargs), options, streaming=True)
+        question = ChatQuestion(messages, chat_template_kwargs, options, True, self._with_ids)
+        return self._start(question)
 
     async def close(self) -> None:
         """Cancel what is still running, wait for the server to end it, and disconnect."""
@@ -102,7 +102,9 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _start(self, prompt: Inputs, options: Mapping[str, object], streaming: bool) -> AsyncStream:
+    def _question(self, prompt: Prompt, options: Mapping[str, object], streaming: bool) -> Question:
+        return Question(prompt_input(prompt), options, streaming, self._with_ids)
+
+    def _start(self, question: Question) -> AsyncStream:
         events: asyncio.Queue[Event] = asyncio.Queue()
-        question = Question(prompt, options, streaming, self._with_ids)
         return AsyncStream(events, self._channel.start(question, events.put_nowait))

@@ -63,7 +63,11 @@ def _record(result: Completion) -> dict[str, Any]:
         "alternatives": [*map(_record, result.alternatives)]
     }
     fields.pop("num_cached_tokens", None)  # It would make two runs of one file differ.
-    return {key: value for key, value in fields.items() if value not in (None, [])}
+    return {
+        key: value
+        for key, value in fields.items()
+        if value not in (None, [], ()) and (value or key != "reasoning_content")
+    }
 
 
 def _json_fields(fields: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -11,14 +11,13 @@ import grpc
 from tritonclient.grpc import service_pb2_grpc
 
 from genloop.client import exchange
+from genloop.client.chat import ChatOptions, ChatQuestion
 from genloop.client.exchange import CLOSE_SECONDS, Event, Exchange, Model
 from genloop.client.question import (
-    Inputs,
     Messages,
     Prompt,
     Question,
     SamplingOptions,
-    chat_input,
     completion,
     prompt_input,
 )
@@ -73,23 +72,23 @@ class Client:
 
     def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Completion:
         """Continue a text or a list of token ids, and return the whole result."""
-        with self._start(prompt_input(prompt), options, streaming=False) as stream:
+        with self._start(self._question(prompt, options, streaming=False)) as stream:
             return completion(list(stream))
 
     def stream(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Stream:
         """Start continuing a text or a list of token ids. A refusal is raised by the iterator."""
-        return self._start(prompt_input(prompt), options, streaming=True)
+        return self._start(self._question(prompt, options, streaming=True))
 
     def chat(
         self,
         messages: Messages,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[ChatOptions],
     ) -> Completion:
         """Answer a conversation. Without `max_tokens`, the answer runs to its end."""
-        prompt = chat_input(messages, chat_template_kwargs)
-        with self._start(prompt, options, streaming=False) as stream:
+        question = ChatQuestion(messages, chat_template_kwargs, options, False, self._with_ids)
+        with self._start(question) as stream:
             return completion(list(stream))
 
     def stream_chat(
@@ -97,9 +96,10 @@ class Client:
         messages: Messages,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        **options: Unpack[SamplingOptions],
+        **options: Unpack[ChatOptions],
     ) -> Stream:
-        return self._start(chat_input(messages, chat_template_kwargs), options, streaming=True)
+        question = ChatQuestion(messages, chat_template_kwargs, options, True, self._with_ids)
+        return self._start(question)
 
     def close(self) -> None:
         """Cancel what is still running, wait for the server to end it, and disconnect."""
@@ -119,10 +119,12 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, prompt: Inputs, options: Mapping[str, object], streaming: bool) -> Stream:
+    def _question(self, prompt: Prompt, options: Mapping[str, object], streaming: bool) -> Question:
+        return Question(prompt_input(prompt), options, streaming, self._with_ids)
+
+    def _start(self, question: Question) -> Stream:
         requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
         events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        question = Question(prompt, options, streaming, self._with_ids)
         call = Exchange(self._model, question, requests.put, events.put)
         with self._lock:
             if self._closed:

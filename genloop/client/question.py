@@ -203,6 +203,8 @@ def completion(chunks: list[Chunk]) -> Completion:
             logprobs=chunk.logprobs,
             prompt_logprobs=chunk.prompt_logprobs,
             num_cached_tokens=chunk.num_cached_tokens,
+            reasoning_content=chunk.reasoning_content,
+            tool_calls=chunk.tool_calls,
         )
         for chunk in sorted(chunks, key=lambda chunk: chunk.index)
     )

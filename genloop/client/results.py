@@ -1,8 +1,21 @@
 """What the clients return."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from genloop.protocol.request import FinishReason, Logprob
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCall:
+    """A call that the model has made in a chat."""
+
+    index: int
+    """Its place among the reply's calls."""
+    id: str
+    name: str
+    arguments: str
+    """JSON. In a chunk, it is only what is new of this call's."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -23,6 +36,8 @@ class Chunk:
     """For the prompt's next tokens. They all come before the first new token, or with it."""
     num_cached_tokens: int | None = field(default=None, compare=False)
     """Set on a sequence's last chunk, unless the model is too old to say."""
+    reasoning_content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -41,5 +56,24 @@ class Completion:
     num_cached_tokens: int | None = field(default=None, compare=False)
     """How many of the prompt's tokens came from the prefix cache. An older model does not say.
     It depends on earlier requests, so it plays no part in whether two results are equal."""
+    reasoning_content: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
     alternatives: tuple["Completion", ...] = ()
     """With `n` above 1, the other sequences."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A chat's reply as the assistant's message, for the next request's messages."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning_content:
+            message["reasoning_content"] = self.reasoning_content
+        if self.tool_calls:
+            message["tool_calls"] = [
+                {
+                    "id": call.id,
+                    "type": "function",
+                    "function": {"name": call.name, "arguments": call.arguments},
+                }
+                for call in self.tool_calls
+            ]
+        return message

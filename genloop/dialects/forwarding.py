@@ -12,6 +12,7 @@ from genloop.device.base import Array
 from genloop.dialects import inputs, trtllm, vllm
 from genloop.dialects.messages import parse_messages
 from genloop.dialects.outputs import MID_STREAM
+from genloop.dialects.tools import REPLY_KEY
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.request import FinishReason
 from genloop.protocol.tensor import NUMPY_TYPES, Signature
@@ -58,6 +59,12 @@ def read_prompts(tensors: Tensors) -> list[str | list[int] | list[dict[str, Any]
         return [parse_messages(json.loads(text)) for text in prompts]
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"messages is not valid JSON: {error}") from None
+
+
+def asks_for_tags(tensors: Tensors) -> bool:
+    """Whether the client reads the text as a chat's reply in parts."""
+    name = "chat_template_kwargs"
+    return name in tensors and any(REPLY_KEY in row[name] for row in rows(tensors, [name]))
 
 
 def batch_size(tensors: Tensors) -> int | None:

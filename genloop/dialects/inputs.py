@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from genloop.dialects import options
 from genloop.dialects.defaults import Defaults
 from genloop.dialects.messages import parse_messages
+from genloop.dialects.tools import take_reply
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.request import MAX_BAD_WORDS, UNLIMITED, Chat, Options, Request, Tokenize
 from genloop.protocol.tensor import Signature, Tensor
@@ -207,7 +208,8 @@ def _read_prompt(inputs: Inputs) -> str | list[int] | Chat:
         raise InvalidRequestError("give exactly one of text_input, input_ids and messages")
     if "messages" in inputs:
         variables = _json_object("chat_template_kwargs", inputs.get("chat_template_kwargs", ""))
-        return Chat(parse_messages(_json("messages", inputs["messages"])), variables)
+        reply = take_reply(variables)
+        return Chat(parse_messages(_json("messages", inputs["messages"])), variables, reply)
     if "chat_template_kwargs" in inputs:
         raise InvalidRequestError("chat_template_kwargs needs messages")
     prompt: str | list[int] = inputs.get("text_input", inputs.get("input_ids"))

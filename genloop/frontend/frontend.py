@@ -29,6 +29,7 @@ from genloop.protocol.request import Request
 from genloop.protocol.sampling import SamplingParams
 from genloop.protocol.scope import Scope
 from genloop.protocol.settings import Settings
+from genloop.text.replies.planner import ReplyPlanner
 from genloop.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,9 @@ class Frontend:
         self.senders = [Sender(self._on_end, profile) for _ in range(sender_count)]
         self.stop_reason = ""
         self._tokenizer = tokenizer
+        self._planner = ReplyPlanner(
+            tokenizer, settings.tool_call_parser, settings.reasoning_parser
+        )
         self._capacity = capacity = engine.worker_info.capacity
         self._settings = settings
         self._engine = engine
@@ -149,7 +153,9 @@ class Frontend:
             for request in requests:
                 prompt = self._prepare(request, ticket)
                 for message in self._messages(request, prompt, ticket):
-                    state = OutputState(request, prompt.ids, len(streams), self._tokenizer)
+                    state = OutputState(
+                        request, prompt.ids, len(streams), self._tokenizer, prompt.reply
+                    )
                     streams.append(
                         Stream(message.sequence_id, request, ticket, sink, state, sender)
                     )
@@ -185,13 +191,13 @@ class Frontend:
                 "prompt_logprobs (and echo of ids or logprobs) need the logits of every position, "
                 "and this model returns only the last one's"
             )
-        return prepare(request, self._tokenizer, self._capacity)
+        return prepare(request, self._tokenizer, self._planner, self._capacity)
 
     def _messages(self, request: Request, prompt: Prompt, ticket: Ticket) -> list[Add]:
         """One for each of the request's `n` sequences."""
         options = request.options
         sequence_ids = [next(self._ids) for _ in range(options.n)]
-        structure = options.structured_outputs
+        structure = prompt.structure
         grammar = GrammarRequest(sequence_ids[0], structure) if structure else None
         first_seed = secrets.randbits(64) if options.seed is None else options.seed
         adapter = adapter_number(options.lora_name, self._capacity.adapters)

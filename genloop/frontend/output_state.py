@@ -6,6 +6,7 @@ import numpy as np
 
 from genloop.device.base import Array
 from genloop.frontend.device_ids import DeviceIds, IdWindow
+from genloop.frontend.reply_text import ReplyText
 from genloop.frontend.stop_rules import StopRules
 from genloop.protocol.errors import GenerationError
 from genloop.protocol.messages import ResultArrays, TokenDetails, Update
@@ -13,6 +14,7 @@ from genloop.protocol.request import FinishReason, Logprob, Output, Request
 from genloop.protocol.sampling import TokenLogprobs
 from genloop.protocol.scores import unpack_scores
 from genloop.text.detokenizer import Detokenizer
+from genloop.text.replies.plan import ReplyPlan
 from genloop.text.stops import StopMatcher
 from genloop.text.tokenizer import Tokenizer
 
@@ -21,7 +23,12 @@ class OutputState:
     """One sequence's output so far. It is the same however the tokens are spread over updates."""
 
     def __init__(
-        self, request: Request, prompt: list[int], index: int, tokenizer: Tokenizer
+        self,
+        request: Request,
+        prompt: list[int],
+        index: int,
+        tokenizer: Tokenizer,
+        plan: ReplyPlan | None = None,
     ) -> None:
         """`index` tells apart the sequences that answer through one sink."""
         options = request.options
@@ -35,7 +42,15 @@ class OutputState:
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, prompt, skip_special)
         skipped = tokenizer.special_texts if skip_special else None
-        self._stops = StopMatcher(options.stop, options.include_stop_str_in_output, skipped)
+        self._reply = ReplyText(request.reply, plan) if request.reply else None
+        self._markers = plan.markers if plan else None
+        spelling = None
+        if plan and options.stop:
+            spelling = plan.markers.in_text
+            kept = plan.markers.ids
+            skipped = {token: text for token, text in (skipped or {}).items() if text not in kept}
+        includes_stop = options.include_stop_str_in_output
+        self._stops = StopMatcher(options.stop, includes_stop, skipped, spelling)
         self._prompt_length = len(prompt)
         self._length = len(prompt)
         self._unsearched_length = len(prompt) + options.min_tokens
@@ -75,10 +90,10 @@ class OutputState:
         ends_with_end_id = reason is FinishReason.STOP and bool(tokens)  # A probe may have none.
         hides_last = ends_with_end_id and not self._shows_end_token(tokens[-1])
         shown = tokens[:-1] if hides_last else tokens
-        if self._options.stop or self._rules:
+        if self._options.stop or self._rules or self._markers:
             self._search(shown)
         else:
-            self._pieces += map(self._detokenizer.push, shown)
+            self._emit("".join(map(self._detokenizer.push, shown)))
             self._length += len(shown)
         if reason and not (self.finish_reason or self.error):
             self._length += hides_last
@@ -93,7 +108,7 @@ class OutputState:
         if not self.finish_reason:
             self.finish_reason = reason
             self._append(self._detokenizer.flush())
-            self._pieces.append(self._stops.held)
+            self._emit(self._stops.held)
 
     def take(self) -> Output:
         """All that has been added since the last call."""
@@ -103,6 +118,9 @@ class OutputState:
             ids = self._device_ids.take(self._length)
         else:
             ids = np.array(tokens, np.int32)
+        if self._reply and self.finish_reason:
+            self._pieces.append(self._reply.finish(self.finish_reason, self._stops.found))
+            self._reply = None
         text = "".join(self._pieces)
         self._pieces.clear()
         output = Output(text, ids, self._prompt_length, self.finish_reason, self._index)
@@ -146,7 +164,7 @@ class OutputState:
         return Logprob(token, text, logprob, rank, top, own_bytes)
 
     def _search(self, tokens: list[int]) -> None:
-        """Read the tokens up to the one that completes a stop string, or that a rule stops at."""
+        """Read the tokens up to the one at which a stop string, a rule or the reply ends."""
         for token in tokens:
             piece = self._detokenizer.push(token)
             try:
@@ -155,8 +173,10 @@ class OutputState:
                 self.error = error
                 return
             self._length += 1
+            if self._markers:
+                piece = self._markers.in_piece(token, piece)
             self._append(piece, self._stops.stand_ins.get(token, ""))
-            if is_last:
+            if is_last or (self._reply and self._reply.has_ended):
                 self.finish(FinishReason.STOP)
             if self.finish_reason:
                 return
@@ -169,11 +189,14 @@ class OutputState:
 
     def _append(self, piece: str, stand_in: str = "") -> None:
         if self._length <= self._unsearched_length:
-            self._pieces.append(piece)
+            self._emit(piece)
             return
-        self._pieces.append(self._stops.push(piece + stand_in))
+        self._emit(self._stops.push(piece + stand_in))
         if self._stops.stopped:
             self.finish_reason = FinishReason.STOP
+
+    def _emit(self, text: str) -> None:
+        self._pieces.append(self._reply.push(text) if self._reply else text)
 
     def _shows_end_token(self, token: int) -> bool:
         return self._options.include_stop_str_in_output and token in self._options.stop_token_ids

@@ -5,7 +5,10 @@ from typing import NamedTuple
 
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.limits import Capacity
-from genloop.protocol.request import Chat, Request
+from genloop.protocol.request import Chat, Options, Request, Structure
+from genloop.text.replies.grammar import reply_structure
+from genloop.text.replies.plan import ReplyPlan
+from genloop.text.replies.planner import ReplyPlanner
 from genloop.text.tokenizer import Tokenizer
 
 # No vocabulary averages nearly this many characters a token. A text that would need to do so cannot
@@ -22,20 +25,35 @@ class Prompt(NamedTuple):
     """The most tokens in the prompt and the output together."""
     end_ids: tuple[int, ...]
     bad_sequences: tuple[tuple[int, ...], ...]
+    structure: Structure | None
+    """The request's own, or one for a chat's whole reply."""
+    reply: ReplyPlan | None
 
 
-def prepare(request: Request, tokenizer: Tokenizer, capacity: Capacity) -> Prompt:
+def prepare(
+    request: Request, tokenizer: Tokenizer, planner: ReplyPlanner, capacity: Capacity
+) -> Prompt:
     options = request.options
     _check_ids("stop_token_ids", options.stop_token_ids, capacity)
     _check_ids("logit_bias", options.logit_bias, capacity)
     _check_ids("end_id", request.end_ids or (), capacity)
     if (options.prompt_logprobs or 0) > capacity.vocabulary:
         raise InvalidRequestError(f"prompt_logprobs exceeds the {capacity.vocabulary} token ids")
-    ids = _prompt_ids(request.prompt, tokenizer, capacity)
+    prompt = request.prompt
+    structure = options.structured_outputs
+    reply = None
+    if isinstance(prompt, Chat):
+        text = planner.render(prompt)
+        ids = _prompt_ids("messages", text, tokenizer, capacity)
+        reply = planner.plan(prompt, text, structure)
+        structure = _reply_structure(reply, options) if reply else structure
+    else:
+        field = "text_input" if isinstance(prompt, str) else "input_ids"
+        ids = _prompt_ids(field, prompt, tokenizer, capacity)
     max_length = min(len(ids) + options.max_tokens, capacity.max_context)
     eos_ids = tokenizer.end_ids if request.end_ids is None else request.end_ids
     ends = options.stop_token_ids + (() if options.ignore_eos else eos_ids)
-    if options.structured_outputs:
+    if structure:
         # A finished grammar allows only the tokenizer's end ids, so they must end the output.
         ends += tokenizer.end_ids
     # A tokenizer may have added tokens that the model lacks, and the sampler cannot ban those.
@@ -45,22 +63,32 @@ def prepare(request: Request, tokenizer: Tokenizer, capacity: Capacity) -> Promp
     count = sum(map(len, bad_sequences))
     if count > _MAX_BAD_TOKENS:
         raise InvalidRequestError(f"bad_words make {count} tokens; the limit is {_MAX_BAD_TOKENS}")
-    return Prompt(ids, max_length, end_ids, bad_sequences)
+    return Prompt(ids, max_length, end_ids, bad_sequences, structure, reply)
+
+
+def _reply_structure(reply: ReplyPlan, options: Options) -> Structure | None:
+    if reply.has_grammar and (options.ignore_eos or options.min_tokens):
+        raise InvalidRequestError(
+            f"{'ignore_eos' if options.ignore_eos else 'min_tokens'} cannot go with a forced call "
+            "or a strict tool, whose grammar says where the text ends"
+        )
+    try:
+        return reply_structure(reply)
+    except RecursionError:
+        raise InvalidRequestError("tools has a schema that is nested too deeply") from None
 
 
 def _prompt_ids(
-    prompt: str | list[int] | Chat, tokenizer: Tokenizer, capacity: Capacity
+    field: str, given: str | list[int], tokenizer: Tokenizer, capacity: Capacity
 ) -> list[int]:
-    field = {str: "text_input", list: "input_ids", Chat: "messages"}[type(prompt)]
     max_ids = capacity.max_context - 1
     limit = (
         f"the limit is {max_ids} tokens, to leave one of max_context {max_ids + 1} for the output"
     )
-    given = tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
     if isinstance(given, str) and len(given) > max_ids * _MAX_CHARACTERS_PER_TOKEN:
         raise InvalidRequestError(f"{field} has {len(given)} characters; {limit}")
     # A chat template writes its own special tokens.
-    adds_special = not isinstance(prompt, Chat)
+    adds_special = field != "messages"
     ids = (
         tokenizer.encode(given, add_special_tokens=adds_special)
         if isinstance(given, str)

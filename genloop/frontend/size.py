@@ -34,6 +34,8 @@ def _costs(request: Request) -> Iterator[int]:
     yield options.n * (_SEQUENCE_COST + stop_cost)
     if isinstance(prompt, Chat):
         yield from _json_costs([prompt.messages, prompt.variables])
+        for tool in prompt.reply.tools if prompt.reply else ():
+            yield from _json_costs([tool.name, tool.description, tool.parameters])
     else:
         yield len(prompt)
 

@@ -9,19 +9,22 @@ import msgspec
 from genloop.protocol.errors import InvalidRequestError, OverloadedError
 from genloop.protocol.limits import Capacity
 from genloop.protocol.request import Chat, Tokenize
+from genloop.text.replies.planner import ReplyPlanner
 from genloop.text.tokenizer import Tokenizer
 
 MAX_WAITING = 128
 MAX_TOKENS = 1 << 20
 
 
-def tokenize(request: Tokenize, tokenizer: Tokenizer, capacity: Capacity) -> str:
+def tokenize(
+    request: Tokenize, tokenizer: Tokenizer, planner: ReplyPlanner, capacity: Capacity
+) -> str:
     """The JSON with which vLLM answers /tokenize, or for token ids /detokenize."""
     prompt = request.prompt
     if isinstance(prompt, list):
         _check_ids(prompt, tokenizer, capacity)
         return msgspec.json.encode({"prompt": tokenizer.decode(prompt)}).decode()
-    text = tokenizer.render(prompt) if isinstance(prompt, Chat) else prompt
+    text = planner.render(prompt) if isinstance(prompt, Chat) else prompt
     ids = tokenizer.encode(text, request.add_special_tokens)
     if len(ids) > MAX_TOKENS:
         raise InvalidRequestError(f"the prompt has {len(ids)} tokens; the limit is {MAX_TOKENS}")

@@ -116,7 +116,7 @@ class StreamedChat(StreamedAnswer):
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
-        self._readers = [ChoiceEvents(task) for _ in range(task.n)]
+        self._readers = [ChoiceEvents() for _ in range(task.n)]
 
     def encode_chunk(self, index: int, chunk: Chunk) -> bytes:
         return self.encode(index, self._readers[index].read(chunk))
@@ -131,7 +131,7 @@ class WholeChat(WholeAnswer):
 
     def __init__(self, task: Task) -> None:
         super().__init__(task)
-        self._readers = [ChoiceEvents(task) for _ in range(task.n)]
+        self._readers = [ChoiceEvents() for _ in range(task.n)]
 
     def keep_chunk(self, index: int, chunk: Chunk) -> None:
         self.keep(index, self._readers[index].read(chunk))

@@ -1,13 +1,13 @@
 """The one chat request that every chat route translates its body to."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from genloop.client.question import chat_input
 from genloop.dialects.messages import parse_messages
+from genloop.dialects.tools import with_reply
 from genloop.gateway.requests import Task, build_task
-from genloop.protocol.chat import Tool, ToolChoice
-from genloop.protocol.errors import InvalidRequestError
+from genloop.protocol.chat import ReplyOptions, Tool, ToolChoice
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,22 +37,20 @@ class ChatRequest:
 
 def chat_task(request: ChatRequest) -> Task:
     """Check the request, and make it ready to be sent to the model."""
-    if request.tools:
-        raise InvalidRequestError("tools is not supported")
-    variables = dict(request.template_variables)
-    if request.reasoning_effort is not None:
-        variables.setdefault("reasoning_effort", request.reasoning_effort)
-    given = dict(request.options)
-    finds_stop = request.with_stop_string and bool(given.get("stop"))
-    if finds_stop:
-        given["include_stop_str_in_output"] = True
-    task = build_task(
+    reply = ReplyOptions(
+        tools=request.tools,
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=request.parallel_tool_calls,
+        separates_reasoning=request.separates_reasoning,
+        names_stop_string=request.with_stop_string,
+    )
+    variables = with_reply(request.template_variables, reply, request.reasoning_effort)
+    return build_task(
         request.model,
         [chat_input(parse_messages(request.messages), variables)],
-        given,
+        dict(request.options),
         is_chat=True,
         stream=request.stream,
         with_usage=request.with_usage,
         keys=request.keys,
     )
-    return replace(task, finds_stop=finds_stop)

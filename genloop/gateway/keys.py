@@ -27,11 +27,13 @@ _CALLER_KEYS = frozenset(
 )
 # Features that genloop lacks, each with the values that ask for nothing.
 _UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    # OpenAI's
-    "suffix": ("",),
+    # Only chat has these four, and takes them out before it asks here.
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "parallel_tool_calls": (True, False),
+    "reasoning_effort": ("none",),
+    # OpenAI's
+    "suffix": ("",),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -39,7 +41,6 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "audio": (),
     "prediction": (),
     "moderation": (),
-    "reasoning_effort": ("none",),
     "web_search_options": (),
     # vLLM's
     "add_special_tokens": (),

@@ -18,13 +18,20 @@ from genloop.gateway.answers import (
     event,
     to_json,
 )
+from genloop.gateway.blocks import Block, Blocks
 from genloop.gateway.errors import ApiError
 from genloop.gateway.events import ChatEvent, Finish, Logprobs
 from genloop.gateway.offsets import REPLACEMENT
 from genloop.gateway.requests import Task
 from genloop.gateway.scores import as_prompt_logprobs
 from genloop.gateway.text_logprobs import TextLogprobs
-from genloop.protocol.chat import TextDelta
+from genloop.protocol.chat import (
+    ArgumentsDelta,
+    ReasoningDelta,
+    ReplyPart,
+    TextDelta,
+    ToolCallStart,
+)
 from genloop.protocol.request import Logprob
 
 _DONE = event("[DONE]")
@@ -155,21 +162,22 @@ class StreamedChatCompletion(_Stream, StreamedChat):
         super().__init__(task, _head(task, "chatcmpl", "chat.completion.chunk"), usage)
 
     def encode(self, index: int, events: list[ChatEvent]) -> bytes:
-        text = ""
-        reason = None
-        logprobs = None
-        for each in events:
-            if isinstance(each, TextDelta):
-                text += each.text
-            elif isinstance(each, Logprobs):
-                logprobs = _chat_logprobs(each)
-            elif isinstance(each, Finish):
-                reason = each.reason
-        role = ""
+        if len(events) == 1 and index in self._started:
+            only = events[0]
+            if isinstance(only, TextDelta):  # Nearly every chunk is this.
+                return self._event(index, None, None, f'"delta":{{"content":{quoted(only.text)}}}')
+        deltas = [_delta(each) for each in events if isinstance(each, ReplyPart)] or [{}]
         if index not in self._started:
             self._started.add(index)
-            role = '"role":"assistant",'
-        return self._event(index, reason, logprobs, f'"delta":{{{role}"content":{quoted(text)}}}')
+            deltas[0] = {"role": "assistant"} | deltas[0]
+        if deltas[0].keys() <= {"role"}:
+            deltas[0]["content"] = ""
+        reason = next((each.reason for each in events if isinstance(each, Finish)), None)
+        logprobs = next((_chat_logprobs(e) for e in events if isinstance(e, Logprobs)), None)
+        *earlier, last = (f'"delta":{to_json(delta)}' for delta in deltas)
+        # Clients count on an event's having one kind of part, and one call at most.
+        encoded = [self._event(index, None, None, delta) for delta in earlier]
+        return b"".join([*encoded, self._event(index, reason, logprobs, last)])
 
 
 class WholeChatCompletion(_Whole, WholeChat):
@@ -177,17 +185,48 @@ class WholeChatCompletion(_Whole, WholeChat):
 
     def __init__(self, task: Task) -> None:
         super().__init__(task, _head(task, "chatcmpl", "chat.completion"))
-        self._texts: dict[int, list[str]] = defaultdict(list)
+        self._blocks: dict[int, Blocks] = defaultdict(Blocks)
 
     def keep(self, index: int, events: list[ChatEvent]) -> None:
+        self._blocks[index].read(events)
         for each in events:
-            if isinstance(each, TextDelta):
-                self._texts[index].append(each.text)
-            elif isinstance(each, Logprobs):
+            if isinstance(each, Logprobs):
                 self._keep_logprobs(index, _chat_logprobs(each))
             elif isinstance(each, Finish):
-                message = {"role": "assistant", "content": "".join(self._texts.pop(index, ()))}
-                self._finish(index, each.reason, {"message": message})
+                self._finish(index, each.reason, {"message": _message(self._blocks.pop(index).all)})
+
+
+def _delta(part: ReplyPart) -> Json:
+    match part:
+        case TextDelta():
+            return {"content": part.text}
+        case ReasoningDelta():
+            return _reasoning(part.text)
+        case ToolCallStart():
+            return {"tool_calls": [{"index": part.index} | _call(part.id, part.name, "")]}
+        case ArgumentsDelta():
+            return {"tool_calls": [{"index": part.index, "function": {"arguments": part.text}}]}
+
+
+def _message(blocks: list[Block]) -> Json:
+    text = "".join(block.text for block in blocks if block.kind == "text")
+    reasoning = "".join(block.text for block in blocks if block.kind == "reasoning")
+    calls = [_call(b.call_id, b.tool_name, b.text) for b in blocks if b.kind == "call"]
+    message: Json = {"role": "assistant", "content": text}
+    if reasoning:
+        message |= _reasoning(reasoning)
+    if calls:
+        message |= {"content": text or None, "tool_calls": calls}
+    return message
+
+
+def _reasoning(text: str) -> Json:
+    """Clients know it by vLLM's older name or by its newer one."""
+    return {"reasoning_content": text, "reasoning": text}
+
+
+def _call(call_id: str, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _head(task: Task, id_prefix: str, kind: str) -> str:

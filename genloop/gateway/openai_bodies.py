@@ -5,6 +5,7 @@ from typing import Any
 from genloop.client.prompts import is_ids
 from genloop.client.question import prompt_input
 from genloop.dialects import options
+from genloop.dialects.tools import parse_tools
 from genloop.gateway.answers import Answer
 from genloop.gateway.chat import ChatRequest, chat_task
 from genloop.gateway.keys import UnknownKeys, check_key_count
@@ -20,6 +21,7 @@ from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.request import MAX_LOGPROBS
 
 _STREAM_OPTIONS = ("include_usage", "continuous_usage_stats", "include_obfuscation")
+_TOOL_KEYS = ("tools", "tool_choice", "parallel_tool_calls", "reasoning_effort")
 _TEMPLATE_FLAGS = ("add_generation_prompt", "continue_final_message")
 
 
@@ -51,8 +53,10 @@ def read_completion(body: dict[str, Any], model: str, unknown: UnknownKeys) -> A
 
 def read_chat_completion(body: dict[str, Any], model: str, unknown: UnknownKeys) -> Answer:
     """Read a body of /v1/chat/completions."""
-    given = unknown.known_part(body)
-    keys = frozenset(given)
+    own = {key: body[key] for key in _TOOL_KEYS if body.get(key) is not None}
+    given = unknown.known_part({key: value for key, value in body.items() if key not in own})
+    keys = frozenset(given | own)
+    tools, tool_choice = parse_tools(own.get("tools"), own.get("tool_choice"))
     given.pop("model", None)
     stream = _flag(given, "stream")
     if _flag(given, "echo"):
@@ -63,6 +67,10 @@ def read_chat_completion(body: dict[str, Any], model: str, unknown: UnknownKeys)
     request = ChatRequest(
         model=model,
         messages=given.pop("messages", None),
+        tools=tools,
+        tool_choice=tool_choice,
+        parallel_tool_calls="parallel_tool_calls" not in own or _flag(own, "parallel_tool_calls"),
+        reasoning_effort=own.get("reasoning_effort"),
         template_variables=_template_variables(given),
         options=given,
         stream=stream,

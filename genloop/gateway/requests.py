@@ -28,8 +28,6 @@ class Task:
     stream: bool
     keys: frozenset[str]
     """The keys of the body, so that an error can name the one at fault."""
-    finds_stop: bool = False
-    """Whether the model leaves a stop string in the text, for the gateway to name and remove."""
 
     def choose_adapter(self, name: str) -> None:
         """For a request whose `model` names a LoRA adapter."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from genloop.protocol.chat import ReplyOptions
 from genloop.protocol.errors import InvalidRequestError
 
 MAX_STOP_STRINGS = 64
@@ -17,10 +18,12 @@ MAX_LOGPROBS = 20
 MAX_N = 128
 MAX_SALT_LENGTH = 1024
 MAX_STRUCTURE_CHARACTERS = 128 << 10
+MAX_REPLY_STRUCTURE_CHARACTERS = 1 << 20
 UNLIMITED = 2**63 - 1
 LOWEST_LOGPROB = -9999.0
 """Any lower log probability is reported as this, since JSON has no infinity."""
 
+_REPLY_KINDS = {"tools": "tools", "answer": "structured_outputs"}
 _RANGES: dict[str, tuple[float, float]] = {
     "n": (1, MAX_N),
     "logprobs": (0, MAX_LOGPROBS),
@@ -51,22 +54,35 @@ class FinishReason(enum.StrEnum):
     STOP = "stop"
     LENGTH = "length"
     CANCELLED = "cancelled"
+    TOOL_CALLS = "tool_calls"
+    """Only a client gives this reason, to a chat that has stopped after its calls."""
 
 
 @dataclass(frozen=True, slots=True)
 class Structure:
     """The form that an output must have."""
 
-    kind: Literal["json", "regex", "choice", "grammar"]
+    kind: Literal["json", "regex", "choice", "grammar", "tools", "answer"]
     text: str
-    """A JSON Schema, a pattern, a JSON list of strings, or a grammar in Lark or GBNF."""
+    """A JSON Schema, a pattern, a JSON list of strings, or a grammar in Lark or GBNF.
+
+    No client sends the last two kinds, which the frontend makes for a chat's whole reply. Their
+    text is JSON, with a grammar in `lark` and the kind and text of each of its `parts`.
+    """
 
     def __post_init__(self) -> None:
-        if len(self.text) > MAX_STRUCTURE_CHARACTERS:
+        is_reply = self.kind in _REPLY_KINDS
+        limit = MAX_REPLY_STRUCTURE_CHARACTERS if is_reply else MAX_STRUCTURE_CHARACTERS
+        if len(self.text) > limit:
+            size = f"{len(self.text)} characters" + (" as a grammar" if is_reply else "")
             raise InvalidRequestError(
-                f"structured_outputs.{self.kind} has {len(self.text)} characters; the limit is "
-                f"{MAX_STRUCTURE_CHARACTERS}"
+                f"{structure_key(self.kind)} has {size}; the limit is {limit}"
             )
+
+
+def structure_key(kind: str) -> str:
+    """The part of a request that a `Structure` of this kind comes from, for error messages."""
+    return _REPLY_KINDS.get(kind, f"structured_outputs.{kind}")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -142,6 +158,8 @@ class Chat:
 
     messages: list[dict[str, Any]]
     variables: dict[str, Any] = field(default_factory=dict)
+    reply: ReplyOptions | None = None
+    """With these, the output's text is tagged as in `genloop.text.replies.tags`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,7 +182,11 @@ class Request:
     @property
     def may_stop_on_text(self) -> bool:
         """Whether the frontend may end it before the engine would."""
-        return bool(self.options.stop or self.stop_rules)
+        return bool(self.options.stop or self.stop_rules or (self.reply and self.reply.tools))
+
+    @property
+    def reply(self) -> ReplyOptions | None:
+        return self.prompt.reply if isinstance(self.prompt, Chat) else None
 
 
 @dataclass(frozen=True, slots=True)

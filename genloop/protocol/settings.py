@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Annotated, Literal, Self
 
 from genloop.protocol import adapters, processors
+from genloop.protocol.chat import ReasoningParser, ToolCallParser
 from genloop.protocol.declaration import (
     COUNT,
     SWITCH,
@@ -118,6 +119,19 @@ class Settings:
         str | None,
         Setting(
             text("FILE"), "A Jinja template in place of the checkpoint's.", has_parameter=False
+        ),
+    ] = None
+
+    tool_call_parser: Annotated[
+        ToolCallParser | None,
+        Setting(one_of(ToolCallParser), "The format of tool calls. Default: the template's."),
+    ] = None
+
+    reasoning_parser: Annotated[
+        ReasoningParser | None,
+        Setting(
+            one_of(ReasoningParser),
+            "Send reasoning apart from the answer. Default: only with tools and on newer routes.",
         ),
     ] = None
 

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -30,6 +30,8 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 # space shows whether the template trims the message. A template can see the mark, so it is the same
 # one that transformers uses.
 _END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
+
+Variables = dict[str, Any]
 
 
 class ChatTemplate:
@@ -68,20 +70,27 @@ class ChatTemplate:
             backend.encode_special_tokens = bool(self._config.get("split_special_tokens"))
         return self
 
-    def render(self, chat: Chat) -> str:
-        """Return the prompt's text. It is a `MarkedText` if control tokens are sanitized."""
+    def render(self, chat: Chat, fit: Callable[[Variables], Variables] | None = None) -> str:
+        """Return the prompt's text. It is a `MarkedText` if control tokens are sanitized.
+
+        `fit` is for a chat with tools, whose results come from anywhere. Such a chat is sanitized
+        by default, and `fit` then rewrites the variables, so that what it adds is not marked.
+        """
+        name = self.name_for(chat.variables)
         variables = dict(chat.variables)
-        name = self._choose(variables.pop("chat_template", None), variables.get("tools"))
+        variables.pop("chat_template", None)
         if "messages" in variables:
             raise InvalidRequestError("chat_template_kwargs cannot hold messages")
         continued_key = _take_continued_key(variables)
         sanitize = variables.pop("sanitize_control_tokens", None)
         if sanitize is None:
-            sanitize = self._config.get("sanitize_control_tokens")
+            sanitize = fit is not None or self._config.get("sanitize_control_tokens")
         variables["messages"] = [_with_reasoning_aliases(message) for message in chat.messages]
         try:
             if sanitize:
-                variables = self._control_tokens(name).mark(variables)
+                variables = self._control_tokens(name).mark(variables, in_keys=fit is not None)
+            if fit:
+                variables = fit(variables)
             if continued_key:
                 text = self._run_to_continue(name, variables, continued_key)
             else:
@@ -93,7 +102,12 @@ class ChatTemplate:
             raise InvalidRequestError(f"the chat template failed on messages: {error}") from error
         return self._control_tokens(name).marked_text(text) if sanitize else text
 
-    def _choose(self, name: object, tools: object) -> str:
+    def source(self, name: str) -> str:
+        return self._sources[name].decode("utf-8-sig", errors="replace")
+
+    def name_for(self, variables: Variables) -> str:
+        """The name of the template that a chat with these variables gets."""
+        name, tools = variables.get("chat_template"), variables.get("tools")
         if not self._sources:
             raise InvalidRequestError(
                 f"this model has no chat template, so it cannot take messages. Send a plain "

@@ -35,12 +35,18 @@ class ControlTokens:
         # A template that cuts a string can leave a lone mark. The text is split there too.
         self._mark = re.compile(f"{_OPEN}({choices}){_CLOSE}|[{_OPEN}{_CLOSE}]")
 
-    def mark(self, value: Any) -> Any:
-        """A copy of a JSON value with the control tokens in its strings marked, except in keys."""
+    def mark(self, value: Any, in_keys: bool = False) -> Any:
+        """A copy of a JSON value with the control tokens in its strings marked.
+
+        transformers leaves keys as they are.
+        """
         if isinstance(value, dict):
-            return {key: self.mark(item) for key, item in value.items()}
+            return {
+                self.mark(key) if in_keys else key: self.mark(item, in_keys)
+                for key, item in value.items()
+            }
         if isinstance(value, list):
-            return [self.mark(item) for item in value]
+            return [self.mark(item, in_keys) for item in value]
         if isinstance(value, str):
             unmarked = value.replace(_OPEN, "").replace(_CLOSE, "")
             return self._token.sub(rf"{_OPEN}\g<0>{_CLOSE}", unmarked)

@@ -2,13 +2,16 @@
 
 import bisect
 import functools
+import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 # A stop string may spell a special token that the output leaves out. Such a token is matched
 # through a stand-in character. The stand-ins are surrogates, which decoded text never holds.
-_STAND_INS = range(0xD800, 0xE000)
-_STAND_IN = re.compile("[\ud800-\udfff]")
+_STAND_INS = range(0xD800, 0xDF00)
+_STAND_IN = re.compile("[\ud800-\udeff]")
+KEPT_STAND_INS = range(0xDF00, 0xE000)
+"""These stand for the markers of a chat's reply, and stay in the text for its parser."""
 
 
 class StopMatcher:
@@ -22,13 +25,23 @@ class StopMatcher:
         stops: tuple[str, ...],
         include_stop: bool = False,
         skipped: Mapping[int, str] | None = None,
+        spelling: Callable[[str], str] | None = None,
     ) -> None:
-        """`skipped` has the text of each special token that the output leaves out."""
+        """`skipped` has the text of each special token that the output leaves out.
+
+        `spelling` gives a second way in which a stop string may appear in the text.
+        """
         self.stopped = False
+        self.found: str | None = None
+        """The stop string that has ended the text."""
+        given = stops
         self.stand_ins: Mapping[int, str] = {}
         """For each skipped token that a stop string spells, what to push in its place."""
         if stops and skipped:
             stops, self.stand_ins = _with_stand_ins(stops, tuple(skipped.items()))
+        if spelling:
+            stops = (*stops, *map(spelling, stops))
+        self._given = dict(zip(stops, itertools.cycle(given)))
         self._include_stop = include_stop
         self._held = ""
         self._stops = sorted(set(stops))
@@ -54,6 +67,7 @@ class StopMatcher:
                 length = max(len(stop) for stop in candidates if text.endswith(stop, 0, end))
                 self._held = ""
                 self.stopped = True
+                self.found = self._given[text[end - length : end]]
                 return self._shown(text[: end if self._include_stop else end - length])
         safe = 0
         while safe < len(text) and not self._begins_a_stop(text, safe):

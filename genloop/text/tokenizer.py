@@ -56,6 +56,12 @@ class Tokenizer:
         self.special_texts: dict[int, str] = {
             token: entry.content for token, entry in added.items() if entry.special
         }
+        self.marker_ids: dict[str, int] = {
+            entry.content: token
+            for token, entry in added.items()
+            if entry.special or (entry.content.startswith("<") and entry.content.endswith(">"))
+        }
+        """The added tokens that a grammar allows only by their ids, and never as text."""
         self.byte_decoding = token_bytes.byte_decoding(backend.decoder)
         self.whole_texts = _WholeTexts(backend, self.byte_decoding)
         self._start_text = added[start_id].content if start_id in added else None
@@ -64,7 +70,8 @@ class Tokenizer:
         self.end_ids = end_ids
         self.generation_config = generation_config
         """The checkpoint's generation_config.json. An older export lacks it."""
-        self.render = (template or ChatTemplate()).bind(backend).render
+        self.template = (template or ChatTemplate()).bind(backend)
+        self.render = self.template.render
         self.text_of = functools.lru_cache(maxsize=1 << 16)(self._text_of)
         self._anchor = self.encode("a", add_special_tokens=False)
 

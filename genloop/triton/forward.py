@@ -17,6 +17,7 @@ from genloop.protocol.errors import (
     UnavailableError,
     untag,
 )
+from genloop.text.replies import tags
 from genloop.triton.bls import Model, Outputs, stream_on_host, within_timeout
 from genloop.triton.cancel_keys import CancelKeys
 from genloop.triton.response import Response
@@ -117,6 +118,9 @@ class ForwardedCall:
         and sent, since they have the right shape for the dialect and for `n`.
         """
         self._cancel()
+        if forwarding.asks_for_tags(self._source.inputs):
+            # The client may be in the middle of the reasoning or of a call.
+            text = tags.SEPARATOR + tags.TEXT + tags.escape(text)
         while not self._is_exhausted:
             await self._next()
         whole_columns: set[int] = set()

@@ -20,6 +20,7 @@ from genloop.protocol.errors import GenloopError, InvalidRequestError, SetupErro
 from genloop.protocol.messages import EngineSite
 from genloop.protocol.report import Report
 from genloop.protocol.request import Output, Request, StopRule, Tokenize
+from genloop.text.replies.planner import ReplyPlanner
 from genloop.triton.async_sink import AsyncSink
 from genloop.triton.engine_site import LocalEngineSite
 from genloop.triton.generator_setup import Setup, own_setup, setup_for
@@ -130,7 +131,9 @@ class Generator:
         return self._defaults
 
     def tokenize(self, request: Tokenize) -> str:
-        return tokenize(request, self._tokenizer, self._frontend_service().pipeline().capacity)
+        planner = ReplyPlanner(self._tokenizer, self.settings.tool_call_parser)
+        capacity = self._frontend_service().pipeline().capacity
+        return tokenize(request, self._tokenizer, planner, capacity)
 
     def submit(self, requests: Sequence[Request], sink: Sink) -> None:
         """Accept all and end `sink` in due course, or raise and leave `sink` untouched."""

@@ -1,5 +1,6 @@
 """Turns a request's structure into a grammar text that is safe to compile in any process."""
 
+import json
 import queue
 from typing import NamedTuple
 
@@ -40,6 +41,8 @@ class GrammarChecker:
         kind, source = structure.kind, structure.text
         if kind == "json":
             source = without_idle_keywords(source)
+        elif kind in ("tools", "answer"):
+            source = _with_plain_schemas(source)
         trial = self._trials.get()
         try:
             grammar = GrammarText(kind, trial.run(kind, source))
@@ -51,3 +54,12 @@ class GrammarChecker:
     def close(self) -> None:
         for trial in self._trials.queue:
             trial.close()
+
+
+def _with_plain_schemas(source: str) -> str:
+    """The same reply's grammar, without the idle keywords of the schemas among its parts."""
+    reply = json.loads(source)
+    for part in reply["parts"].values():
+        if part[0] == "json":
+            part[1] = without_idle_keywords(part[1])
+    return json.dumps(reply)

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from genloop.protocol.errors import InvalidRequestError, UnavailableError
+from genloop.protocol.request import structure_key
 
 SECONDS = 5
 """How long a grammar may take to compile."""
@@ -60,7 +61,7 @@ class Trial:
 
 def refusal(kind: str, cause: str) -> InvalidRequestError:
     cause = cause.strip()[:_MAX_ERROR_CHARACTERS]
-    return InvalidRequestError(f"structured_outputs.{kind} cannot be used: {cause}")
+    return InvalidRequestError(f"{structure_key(kind)} cannot be used: {cause}")
 
 
 def _await_answer(helper: "_Helper", kind: str) -> dict[str, str]:

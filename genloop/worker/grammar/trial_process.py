@@ -13,13 +13,28 @@ _STACK_BYTES = 1 << 20
 _ONE_LINE: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
+def _translate(kind: Any, text: str) -> str:
+    """The grammar in llguidance's own form."""
+    if kind == "json":
+        schema = {"true": "{}", "false": '{"enum": []}'}.get(text, text)
+        return llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_ONE_LINE)
+    if kind not in ("tools", "answer"):
+        return llguidance.grammar_from(kind, text)
+    reply = json.loads(text)
+    grammars = [{"lark_grammar": reply["lark"]}]
+    for name, part in reply["parts"].items():
+        translated = _translate(*part)
+        is_lark = not translated.lstrip().startswith("{")
+        first, *rest = (
+            [{"lark_grammar": translated}] if is_lark else json.loads(translated)["grammars"]
+        )
+        grammars += [first | {"name": name}, *rest]
+    return json.dumps({"grammars": grammars})
+
+
 def _try(kind: Any, text: str) -> dict[str, str]:
     try:
-        if kind == "json":
-            schema = {"true": "{}", "false": '{"enum": []}'}.get(text, text)
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_ONE_LINE)
-        else:
-            grammar = llguidance.grammar_from(kind, text)
+        grammar = _translate(kind, text)
     except (ValueError, RecursionError) as error:
         return {"error": str(error)}
     failed, messages = llguidance.LLMatcher.validate_grammar_with_warnings(grammar)
