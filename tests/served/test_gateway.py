@@ -144,7 +144,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"prompt": "a", "bad_words": ["é" * 1000] * 1000}, None, "the options have"),
         ({"messages": []}, "messages", "one message or more"),
         ({"messages": IMAGE}, "messages", "is 'image_url'; only text"),
-        ({"messages": HI, "tools": [{}]}, "tools", "not supported"),
+        ({"messages": HI, "tools": [{}]}, "tools", "must be"),
         ({"messages": HI, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),
     ],
     ids=range(20),
