@@ -45,6 +45,10 @@ _MAX_REREAD_BYTES = 2 << 30
 # In a step with a prompt, attention reads a decoding stream's cache for each query head, which
 # takes about this many times as long again. A second pass costs one more read of the weights.
 _REREADS_BESIDE_A_PROMPT = 3
+# Linear attention takes a prompt a token at a time, unless the step's spans average this many.
+_CHUNKED_SPAN_TOKENS = 32
+# From this length, that costs a prompt more than a second pass does.
+_SLOW_SEQUENTIAL_TOKENS = 512
 _SESSION_ENTRIES = {
     # Kernels in every layer, which would check again what `Spans.decode` has.
     "session.paged_attention.skip_input_sanitizer": "1",
@@ -156,6 +160,9 @@ class CudaRuntime:
         if self._suits_a_graph(spans):
             return 0
         count = int(np.argmax(spans.tokens > 1))
+        is_sequential = self._state is not None and spans.tokens.mean() < _CHUNKED_SPAN_TOKENS
+        if is_sequential and spans.tokens.max() >= _SLOW_SEQUENTIAL_TOKENS:
+            return count
         cached_bytes = int(spans.starts[:count].sum()) * self._bytes_per_token
         weight_bytes = 2 * self._model.parameters
         return count if _REREADS_BESIDE_A_PROMPT * cached_bytes > weight_bytes else 0
