@@ -9,11 +9,14 @@ from typing import NamedTuple
 from genloop.export.decoder import Decoder
 from genloop.export.graph import TOWERS
 from genloop.export.quantize import BLOCK, WIDE_BLOCK
+from genloop.export.quantized.config import StoredFormat
+from genloop.export.quantized.product import is_expanded
 from genloop.export.tensor_files import list_tensors
 from genloop.export.weights import FLOATS, weight_files
 from genloop.protocol.manifest import Quantization, Target
 
 _LAYER = re.compile(r"\b(?:layers|h)\.(\d+)\.")
+_MATRIX = re.compile(r"\.(q?weight|weight_packed)$")
 _EMBEDDING = re.compile(r"embed_tokens|\bw[tp]e\.")
 
 
@@ -32,7 +35,12 @@ def read_headers(folder: Path, named_file: str | None) -> dict[str, TensorHeader
     }
 
 
-def exported_size(tensors: Mapping[str, TensorHeader], decoder: Decoder, target: Target) -> int:
+def exported_size(
+    tensors: Mapping[str, TensorHeader],
+    decoder: Decoder,
+    stored: StoredFormat | None,
+    target: Target,
+) -> int:
     """In bytes. It leaves out rotary tables and repeated scales, so it errs on the low side."""
     float_bytes = 4 if target.device == "cpu" or target.precision == "fp32" else 2
     head_bytes = _quantized_bytes("int8", target)
@@ -41,10 +49,10 @@ def exported_size(tensors: Mapping[str, TensorHeader], decoder: Decoder, target:
         if not _is_exported(name, decoder):
             continue
         count = math.prod(tensor.shape)
-        if tensor.dtype not in FLOATS:
-            has_operator = (target.device == "cuda" and not target.standard) or ".experts." in name
-            is_expanded = tensor.dtype == "F8_E4M3" and not has_operator
-            total += count * float_bytes if is_expanded else tensor.size
+        if tensor.dtype not in FLOATS and stored and is_expanded(stored.bits, target):
+            total += tensor.size * 8 / stored.bits * float_bytes if _MATRIX.search(name) else 0
+        elif tensor.dtype not in FLOATS:
+            total += tensor.size
         elif not target.quantization or len(tensor.shape) < 2 or _EMBEDDING.search(name):
             total += count * float_bytes
         elif "lm_head." in name:

@@ -160,7 +160,7 @@ def _check_fit(folder: Path, destination: Destination, remote: "Snapshot | None"
         headers, download = found
     else:
         headers, download = read_headers(folder, decoder.weights_file), None
-    size_for = functools.partial(exported_size, headers, decoder)
+    size_for = functools.partial(exported_size, headers, decoder, stored)
     destination.check_memory(size_for, may_quantize=not stored)
     destination.check_disks(size_for(destination.target), download)
 

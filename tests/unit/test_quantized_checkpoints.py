@@ -12,11 +12,13 @@ from genloop import SetupError
 from genloop.export import rows
 from genloop.export.checkpoint import read_decoder
 from genloop.export.graph import StepGraph
+from genloop.export.layers import linear
 from genloop.export.weights import Weights
 from genloop.protocol.manifest import GRAPH_FILE, WEIGHTS_FILE, Target
 from genloop.worker.kernels.decoder import NotCoveredError
 from genloop.worker.kernels.matching import read_covered
 from tests.support.checkpoints import altered
+from tests.support.families import save_variant
 from tests.support.quantized import CT, LINEAR, RECIPES, Recipe, save_quantized
 from tests.unit.test_runtime import Stepper, precision  # noqa: F401  (a fixture)
 
@@ -74,6 +76,21 @@ def test_each_format_gives_the_logits_of_its_dequantized_weights(
 
 def test_gpt2_is_stored_quantized_like_any_other_model(tiny, tmp_path, check_logits):
     check_logits(*save_quantized(tiny("gpt2"), RECIPES["gptq-asymmetric"], tmp_path))
+
+
+@pytest.mark.parametrize("name", ["phi3", "gemma3-vision"])
+def test_joined_matrices_and_a_text_model_beside_a_tower_are_found(tmp_path, check_logits, name):
+    save_variant(name, tmp_path / name)
+    recipe = Recipe("awq", symmetric=False, modules=r"(?!.*vision).*_proj")
+    check_logits(*save_quantized(tmp_path / name, recipe, tmp_path))
+
+
+@pytest.mark.parametrize("name", ["gptq-8", "gptq-8-asymmetric", "ct-w8a8-asymmetric"])
+def test_the_8_bit_operator_of_gpus_is_given_the_right_layout(tiny, tmp_path, monkeypatch, name):
+    """The CPU has that operator too, and leaves it unused only because it is slow."""
+    monkeypatch.setattr(linear, "is_expanded", lambda *_: False)
+    stored, floats = save_quantized(tiny(), RECIPES[name], tmp_path)
+    Stepper(stored, "fp32", lengths=[20], original=floats).check((0, 0, 20, 4))
 
 
 def test_a_quantized_embedding_is_expanded(tiny, tmp_path, check_logits):

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import huggingface_hub
 import numpy as np
+import onnx
 import pytest
 from huggingface_hub.utils import filter_repo_objects
 from safetensors.numpy import load_file
@@ -15,6 +16,7 @@ from genloop import SetupError
 from genloop.cli.flags import Loading
 from genloop.export.checkpoint import read_decoder
 from genloop.export.size import exported_size, read_headers
+from genloop.export.weights import Weights
 from genloop.launcher import served
 from genloop.protocol.manifest import GRAPH_FILE, Target
 from genloop.protocol.settings import Settings
@@ -115,19 +117,20 @@ def test_a_revision_that_cannot_apply_is_refused(model, revision, message):
         Loading(revision=revision).served(model, Settings())
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "llama3-tied-sharded", "awq", "fp8-block"])
+@pytest.mark.parametrize(
+    "name", ["llama", "gpt2", "llama3-tied-sharded", "awq", "fp8-block", "ct-w8a16-asymmetric"]
+)
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_the_estimated_size_is_close_to_the_exports(tiny, tmp_path, name, device):
-    import onnx
-
     is_stored = name in RECIPES
     checkpoint = save_quantized(tiny(), RECIPES[name], tmp_path)[0] if is_stored else tiny(name)
+    headers, decoder = read_headers(checkpoint, None), read_decoder(checkpoint)
     for kind in [None] if is_stored else [None, "int4", "int8"]:
         target = Target(device, quantization=kind)
         graph = cache.cached_export(str(checkpoint), target) / "genloop_step/1" / GRAPH_FILE
         weights = onnx.load(graph).graph.initializer
         size = sum(len(it.raw_data) for it in weights if not it.name.endswith(("cos", "sin")))
-        estimate = exported_size(read_headers(checkpoint, None), read_decoder(checkpoint), target)
+        estimate = exported_size(headers, decoder, Weights(checkpoint).format, target)
         assert 0.95 * size < estimate < 1.01 * size
 
 

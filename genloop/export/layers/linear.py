@@ -11,7 +11,7 @@ from genloop.export.lora.sites import mark
 from genloop.export.network import Network
 from genloop.export.quantize import quantized_product
 from genloop.export.quantized.matrix import QuantizedMatrix, joined_matrices
-from genloop.export.quantized.product import matrix_product
+from genloop.export.quantized.product import is_expanded, matrix_product
 from genloop.export.rows import stacked
 
 
@@ -83,8 +83,7 @@ def _product(
 
 def _stored_product(net: Network, x: ir.Value, name: str, matrix: QuantizedMatrix) -> ir.Value:
     """The product with a matrix that the checkpoint stores quantized."""
-    has_operator = net.paged or (matrix.scheme.kind != "fp8" and not net.target.standard)
-    if has_operator:
+    if not is_expanded(matrix.scheme.bits, net.target):
         return matrix_product(net.graph, x, name, matrix)
     expanded = net.graph.weight(f"{name}.weight", matrix.shape, matrix.dequantized())
     return net.graph.op("Gemm", x, expanded, transB=1)

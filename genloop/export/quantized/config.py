@@ -24,6 +24,8 @@ _COMPRESSED_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "na
 @dataclass(frozen=True)
 class StoredFormat:
     method: Literal["awq", "gptq", "fp8", "compressed-tensors"]
+    bits: int
+    """Of a weight. Single layers may differ, so this serves only for estimates."""
     group: int = -1
     """How many of a row's weights share a scale, if the config has one such number."""
     block: tuple[int, int] | None = None
@@ -105,7 +107,7 @@ def _format_of(fields: dict[str, Any], model_type: object) -> StoredFormat | Non
         case "gptq":
             return _gptq(msgspec.convert(fields, _Options))
         case "fp8":
-            return StoredFormat("fp8", block=msgspec.convert(fields, _Options).weight_block_size)
+            return StoredFormat("fp8", 8, block=msgspec.convert(fields, _Options).weight_block_size)
         case "compressed-tensors":
             return _compressed_tensors(msgspec.convert(fields, _CompressedOptions))
         case "mxfp4" if model_type == "gpt_oss":
@@ -124,7 +126,7 @@ def _awq(options: _Options) -> StoredFormat:
         _refuse(f"is packed for AWQ's {layout!r} kernel, and genloop reads the 'gemm' packing")
     if options.bits != 4:
         _refuse(f"has AWQ weights of {options.bits} bits, and genloop reads those of 4")
-    return StoredFormat("awq", options.group_size)
+    return StoredFormat("awq", 4, options.group_size)
 
 
 def _gptq(options: _Options) -> StoredFormat:
@@ -135,7 +137,9 @@ def _gptq(options: _Options) -> StoredFormat:
         _refuse(f"is in GPTQ's {layout!r} format, and genloop reads 'gptq' and 'gptq_v2'")
     if options.bits not in (4, 8):
         _refuse(f"has GPTQ weights of {options.bits} bits, and genloop reads those of 4 and 8")
-    return StoredFormat("gptq", options.group_size, zero_points_less_one=layout == "gptq")
+    return StoredFormat(
+        "gptq", options.bits, options.group_size, zero_points_less_one=layout == "gptq"
+    )
 
 
 def _compressed_tensors(options: _CompressedOptions) -> StoredFormat:
@@ -144,7 +148,7 @@ def _compressed_tensors(options: _CompressedOptions) -> StoredFormat:
         _refuse(f"has sparse weights in the {sparse_format!r} format, which genloop does not read")
     if options.transform_config:
         _refuse("has a transform_config, whose rotations genloop does not apply")
-    blocks = set()
+    bits, blocks = 4, set()
     for group in (options.config_groups or {}).values():
         if isinstance(group, list) or not group.weights:
             continue
@@ -155,11 +159,12 @@ def _compressed_tensors(options: _CompressedOptions) -> StoredFormat:
         if (weights.type, weights.num_bits) not in (("int", 4), ("int", 8), ("float", 8)):
             kind = f"{weights.num_bits}-bit {weights.type}"
             _refuse(f"has {kind} weights, and genloop reads int4, int8 and FP8")
+        bits = max(bits, weights.num_bits)
         if weights.block_structure:
             blocks.add(_block_of(weights.block_structure))
     if len(blocks) > 1:
         _refuse("has blocks of several shapes, and genloop reads one shape in a checkpoint")
-    return StoredFormat("compressed-tensors", block=blocks.pop() if blocks else None)
+    return StoredFormat("compressed-tensors", bits, block=blocks.pop() if blocks else None)
 
 
 def _block_of(structure: tuple[int, int] | str) -> tuple[int, int]:

@@ -6,8 +6,18 @@ import onnx_ir as ir
 from genloop.export.builder import CONTRIB, Builder, Constant
 from genloop.export.quantized.matrix import QuantizedMatrix, QuantizedRows, pack_nibbles
 from genloop.export.rows import Array
+from genloop.protocol.manifest import Target
 
 _INT8_ACTIVATIONS = 4
+
+
+def is_expanded(bits: int, target: Target) -> bool:
+    """Whether a checkpoint's weights of this many bits are exported as floats.
+
+    The standard graph has no quantized operators. The CPU has none for FP8, and for int8 one that
+    is several times slower than floats unless it may round the activations.
+    """
+    return target.standard or (target.device == "cpu" and bits == 8)
 
 
 def matrix_product(
