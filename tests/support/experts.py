@@ -28,8 +28,8 @@ _COMMON = {
     "bos_token_id": checkpoints.START_ID,
     "eos_token_id": checkpoints.END_ID,
 }
-# The limit is low, so that it is often reached.
-_GPT_OSS = {"sliding_window": 12, "swiglu_limit": 2.0}
+# gpt-oss's experts are scaled by these powers of two, so that they often reach their limit of 7.
+_GPT_OSS_EXPONENTS = {"gate_up_proj": 2, "down_proj": -3}
 WITH_EXPERTS = {
     "mixtral": ("mixtral", {"sliding_window": 12}),
     "qwen3_moe": ("qwen3_moe", {"moe_intermediate_size": 192, "norm_topk_prob": True}),
@@ -38,9 +38,12 @@ WITH_EXPERTS = {
         {"moe_intermediate_size": 64, "norm_topk_prob": False}
         | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]},
     ),
-    "gpt_oss": ("gpt_oss", _GPT_OSS),
+    "gpt_oss": ("gpt_oss", {"sliding_window": 12}),
     # From this width, CUDA has other kernels for a few tokens than for many.
-    "gpt_oss-wide": ("gpt_oss", _GPT_OSS | {"hidden_size": 576, "intermediate_size": 512}),
+    "gpt_oss-wide": (
+        "gpt_oss",
+        {"sliding_window": 12, "hidden_size": 576, "intermediate_size": 512},
+    ),
 }
 
 
@@ -57,6 +60,8 @@ def save_with_experts(name, folder, stacked=False, **changes):
         is_transposed = family == "gpt_oss" and parameter.ndim == 3
         tensor = parameter.data.transpose(1, 2) if is_transposed else parameter.data
         tensor.copy_(torch.tensor(_random(parameter_name, tuple(tensor.shape), chance)))
+        if is_transposed:
+            tensor *= 2.0 ** _GPT_OSS_EXPONENTS[parameter_name.rpartition(".")[2]]
     model.save_pretrained(folder, save_original_format=not stacked)
     tokenizer = checkpoints.byte_tokenizer()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
@@ -110,6 +115,7 @@ def in_mxfp4(checkpoint, folder):
         if name.endswith("down_proj"):
             blocks[:, :COUNT] = 0
         lowest = 127 - round(np.log2(5 * np.sqrt(width)))
+        lowest += _GPT_OSS_EXPONENTS[name.rpartition(".")[2]]
         scales = chance.integers(lowest, lowest + 3, blocks.shape[:-1], dtype=np.uint8)
         packed_tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
         tensors[name] = convert_moe_packed_tensors(

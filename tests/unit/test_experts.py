@@ -4,6 +4,7 @@ import functools
 import itertools
 
 import numpy as np
+import onnx
 import pytest
 from safetensors.numpy import load_file, save_file
 
@@ -11,7 +12,7 @@ from genloop.export.checkpoint import read_decoder
 from genloop.export.graph import StepGraph
 from genloop.export.weights import Weights
 from genloop.protocol.errors import SetupError
-from genloop.protocol.manifest import WEIGHTS_FILE, Target
+from genloop.protocol.manifest import GRAPH_FILE, WEIGHTS_FILE, Target
 from tests.support.checkpoints import altered
 from tests.support.experts import CHOSEN, COUNT, WITH_EXPERTS, in_mxfp4, save_with_experts
 from tests.support.quantized import CT, RECIPES, Recipe, save_quantized
@@ -105,6 +106,15 @@ def test_experts_that_are_stored_quantized_are_read(
     stored, dequantized = save_quantized(saved(name), recipe, tmp_path)
     check_ragged_steps(stored, precision, original=dequantized)
     assert "does not use" not in caplog.text
+
+
+def test_rows_of_zero_points_fill_whole_bytes(saved, tmp_path):
+    """CUDA gives NaN otherwise. These rows are stored in one group and in three."""
+    recipe = Recipe("gptq", group=64, symmetric=False)
+    graph_of(save_quantized(saved("qwen3_moe"), recipe, tmp_path)[0], Target("cuda")).save(tmp_path)
+    tensors = onnx.load(tmp_path / GRAPH_FILE, load_external_data=False).graph.initializer
+    blocks = {it.dims[2] for it in tensors if "experts" in it.name and it.name.endswith("scales")}
+    assert blocks == {2, 6}
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,12 @@ def shared_scheme(module: str, matrices: Sequence[QuantizedMatrix | None]) -> Sc
     kind, block = schemes[0].kind, min(scheme.block for scheme in schemes)
     if block < _SMALLEST_BLOCK and kind != "fp8":
         refuse(f"have groups that are not multiples of {_SMALLEST_BLOCK}")
-    return Scheme(kind, block, any(scheme.has_zero_points for scheme in schemes))
+    has_zero_points = any(scheme.has_zero_points for scheme in schemes)
+    has_odd_blocks = any(matrix.shape[1] // block % 2 for matrix in matrices if matrix)
+    if kind == "int4" and has_zero_points and has_odd_blocks:
+        # CUDA would take the half byte that pads a row's zero points for one more block.
+        block = max(block // 2, _SMALLEST_BLOCK)
+    return Scheme(kind, block, has_zero_points)
 
 
 def in_scheme(matrix: QuantizedMatrix, scheme: Scheme) -> Rows[QuantizedRows]:

@@ -12,6 +12,9 @@ from genloop.export.layers.attention import self_attention
 from genloop.export.layers.experts import ExpertsSpec, chosen_experts, router
 from genloop.export.network import Network
 
+# Earlier releases of transformers 5 have these in their code, and not in the config.
+_ALPHA, _LIMIT = 1.702, 7.0
+
 
 def describe(config: Any) -> Decoder:
     return fields.llama_like(
@@ -41,7 +44,7 @@ def experts(net: Network, x: ir.Value, layer: str, index: int) -> ir.Value:
         ExpertsSpec(count=count, chosen=config.num_experts_per_tok, size=size),
         find_gpt_oss_experts(net, module, count, size),
         (gate_up_bias, down_bias),
-        activation_alpha=float(config.swiglu_alpha),
+        activation_alpha=float(getattr(config, "swiglu_alpha", _ALPHA)),
         activation_beta=1.0,
-        swiglu_limit=float(config.swiglu_limit),
+        swiglu_limit=float(getattr(config, "swiglu_limit", _LIMIT)),
     )
