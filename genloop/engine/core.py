@@ -50,7 +50,9 @@ class EngineCore:
         self._speculator = speculator
         self._stats = stats
         prefix_cache = worker.is_paged and settings.uses_prefix_cache(worker.capacity)
-        self._scheduler = Scheduler(worker.capacity, prefix_cache, worker.is_paged)
+        self._scheduler = Scheduler(
+            worker.capacity, prefix_cache, worker.is_paged, worker.gives_every_position
+        )
         self._grammars = GrammarTracker()
         self._pacer = Pacer(worker.max_steps)
         self._budget = PromptBudget(worker.capacity.prefill_tokens, settings.step_latency)

@@ -26,9 +26,14 @@ class Scheduler:
     """
 
     def __init__(
-        self, capacity: Capacity, prefix_cache: bool = False, is_paged: bool = True
+        self,
+        capacity: Capacity,
+        prefix_cache: bool = False,
+        is_paged: bool = True,
+        gives_every_position: bool = True,
     ) -> None:
-        """A model that is not paged may be unable to take a prompt in chunks."""
+        """The last two are as in `WorkerInfo`. They decide how scored prompts are chunked."""
+        self._gives_every_position = gives_every_position
         self._is_paged = is_paged
         self._capacity = capacity
         self._prefix_cache = prefix_cache
@@ -203,7 +208,9 @@ class Scheduler:
 
         `later` running sequences are yet to get their spans, and each may need a row.
         """
-        if self._is_paged:
+        if not self._gives_every_position:
+            tokens = min(tokens, sequence.scored + 1 - sequence.computed)  # It goes like decoding.
+        elif self._is_paged:  # Any other model may be unable to take a prompt in smaller chunks.
             free_rows = self._capacity.rows - schedule.rows - later
             rows = max(free_rows - self._rows_for_waiting(), 1)
             tokens = min(tokens, sequence.scored + rows - sequence.computed)

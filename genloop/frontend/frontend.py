@@ -185,12 +185,6 @@ class Frontend:
             raise InvalidRequestError(
                 "extra_args (vllm_xargs) are for logits processors, and this model has none"
             )
-        wants_scores = request.options.prompt_logprobs is not None
-        if wants_scores and not self._engine.worker_info.scores_prompts:
-            raise InvalidRequestError(
-                "prompt_logprobs (and echo of ids or logprobs) need the logits of every position, "
-                "and this model returns only the last one's"
-            )
         return prepare(request, self._tokenizer, self._planner, self._capacity)
 
     def _messages(self, request: Request, prompt: Prompt, ticket: Ticket) -> list[Add]:

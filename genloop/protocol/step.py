@@ -42,8 +42,8 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     on_gpu: bool = False
     logits_processors: tuple[str, ...] = ()
     """Their names, in the order in which they run."""
-    scores_prompts: bool = False
-    """Whether the model gives logits for every position, as `prompt_logprobs` needs."""
+    gives_every_position: bool = True
+    """Whether a span may ask for the logits of more than its last position."""
 
 
 class NewSequence(Struct, array_like=True):

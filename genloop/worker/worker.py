@@ -66,7 +66,7 @@ class Worker:
             runs_ahead=device.is_gpu or runner.is_async,
             max_steps=MAX_STEPS if runner.is_async else 1,
             on_gpu=device.is_gpu,
-            scores_prompts=runner.gives_every_position,
+            gives_every_position=runner.gives_every_position,
             logits_processors=tuple(processor.name for processor in processors),
         )
         self._is_async = runner.is_async

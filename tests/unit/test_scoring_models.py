@@ -9,7 +9,6 @@ from genloop.engine.engine import Engine
 from genloop.engine.stats import Stats
 from genloop.pipeline import Pipeline
 from genloop.protocol.convention import Overrides, capacity_for, detect
-from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import GRAPH_FILE, Callee, StepManifest, Target, read_manifest
 from genloop.protocol.profile import StepProfile
@@ -25,9 +24,9 @@ from genloop.worker.worker import Worker, start_worker_thread
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import VOCABULARY, save_tiny
 from tests.support.oracle import NEAR_TIE, Oracle
-from tests.support.rig import COMPILER, TOKENIZER
+from tests.support.rig import COMPILER, TOKENIZER, chaotic
 from tests.unit.test_lora import step_folder
-from tests.unit.test_scoring import Outputs, prompt_of, tokens_of
+from tests.unit.test_scoring import Outputs, check_scores, prompt_of, tokens_of
 
 
 @contextlib.contextmanager
@@ -127,16 +126,16 @@ def test_the_kernel_scores_as_the_reference_does(cuda, dtype):
 
 
 @pytest.mark.parametrize("declared", [(-1, VOCABULARY), (-1, -1, VOCABULARY)])
-def test_a_model_that_returns_only_the_last_position_refuses(declared):
+def test_a_model_that_returns_only_the_last_position_is_scored_a_token_a_step(declared):
     def infer(inputs):
-        shape = [len(inputs["input_ids"]), *[1] * (len(declared) - 2), VOCABULARY]
-        return {"logits": np.zeros(shape, np.float32)}
+        logits = np.array([chaotic(ids) for ids in inputs["input_ids"].tolist()], np.float32)
+        return {"logits": logits[:, None] if len(declared) == 3 else logits}
 
     inputs, outputs = {"input_ids": ("INT32", (-1, -1))}, {"logits": ("FP32", declared)}
     callee = Callee(inputs=inputs, outputs=outputs)
     convention = detect("theirs", callee, Overrides(), VOCABULARY)
-    capacity = capacity_for(convention, callee, Limits())
+    capacity, prompt = capacity_for(convention, callee, Limits()), prompt_of(20)
     with running(lambda _: FullSequenceRunner(infer, convention, capacity).connect()) as ask:
-        assert tokens_of(ask([5, 6, 7], max_tokens=2).all()[0]) == [0, 0]
-        with pytest.raises(InvalidRequestError, match="returns only the last one's"):
-            ask([5, 6, 7], prompt_logprobs=0)
+        [outputs] = ask(prompt, prompt_logprobs=2, max_tokens=1).all()
+    check_scores(outputs, prompt, 2)
+    assert tokens_of(outputs) == [chaotic(prompt).argmax()]
