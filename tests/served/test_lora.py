@@ -16,6 +16,7 @@ from tests.support.checkpoints import imitation
 from tests.support.oracle import Oracle
 from tests.support.serving import gateway, infer, logged_errors, serve, serve_stock
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The SDK's /v1/completions.
 GREEDY = {"temperature": 0, "max_tokens": 12}
 PROMPT = list(range(40, 80))
 

@@ -51,13 +51,16 @@ def save_adapter(checkpoint, folder, targets=ALL_LINEAR, replaces=(), seed=0, **
 def _adapt(name, module, config):
     """Change the module's weight, and return the tensors that PEFT would save for it."""
     import torch
+    from transformers.pytorch_utils import Conv1D
 
     def setting(patterns, default):
         chosen = [value for end, value in config.get(patterns, {}).items() if name.endswith(end)]
         return [*chosen, config[default]][0]
 
     rank, alpha = setting("rank_pattern", "r"), setting("alpha_pattern", "lora_alpha")
-    matrix = module.weight if isinstance(module, torch.nn.Linear) else module.weight.T
+    matrix = module.weight
+    if isinstance(module, torch.nn.Embedding | Conv1D):
+        matrix = matrix.T
     a, b = 0.15 * torch.randn(rank, matrix.shape[1]), 0.15 * torch.randn(len(matrix), rank)
     if isinstance(module, torch.nn.Embedding):
         saved = {"lora_embedding_A": a, "lora_embedding_B": b}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,8 +21,12 @@ from genloop.worker.kernels.matching import read_covered
 from genloop.worker.runtime.host import ExportedModel
 from tests.support.adapters import ALL_LINEAR, save_adapter
 from tests.support.checkpoints import VOCABULARY, save_tiny
+from tests.support.experts import save_with_experts
+from tests.support.families import save_variant
 from tests.support.oracle import Oracle
+from tests.support.quantized import RECIPES, save_quantized
 from tests.unit.test_runtime import TOLERANCE, precision  # noqa: F401
+from tests.unit.test_sources import MAIN, NAME, OLD, hub  # noqa: F401
 
 CPU = Target("cpu")
 ENDS = ("lm_head", "embed_tokens", "wte")
@@ -55,9 +60,15 @@ def adapters(tiny, tmp_path_factory):
     return of
 
 
+def target_for(precision, quantization=None):  # noqa: F811
+    return Target("cpu" if precision == "fp32" else "cuda", precision, quantization=quantization)
+
+
 def step_folder(checkpoint, target=CPU, **folders):
     settings = Settings(lora=tuple(f"{name}={folder}" for name, folder in folders.items()))
-    export = with_adapters(cached_export(str(checkpoint), target), settings, target, checkpoint)
+    export = with_adapters(
+        cached_export(str(checkpoint), target), settings, target, Path(checkpoint)
+    )
     return export / "genloop_step" / "1"
 
 
@@ -90,8 +101,7 @@ def check_mixed_batch(folder, checkpoints, tolerance):
 
 
 def check_adapters(checkpoint, saved, precision, quantization=None):  # noqa: F811
-    device = "cpu" if precision == "fp32" else "cuda"
-    target = Target(device, precision, quantization=quantization)
+    target = target_for(precision, quantization)
     folder = step_folder(checkpoint, target, **{name: each.adapter for name, each in saved.items()})
     tolerance = TOLERANCE[precision] + TOLERANCE.get(quantization, 0)
     check_mixed_batch(folder, [checkpoint, *(each.merged for each in saved.values())], tolerance)
@@ -266,3 +276,37 @@ def test_the_fused_kernels_never_run_a_graph_without_its_adapters(tiny, tmp_path
     read_covered(step_folder(tiny(), target) / GRAPH_FILE)
     with pytest.raises(NotCoveredError):
         read_covered(step_folder(tiny(), target, a=adapter) / GRAPH_FILE)
+
+
+def test_an_adapter_on_the_hub_is_fetched(tiny, adapters, hub, tmp_path):  # noqa: F811
+    saved = adapters()["all"]
+    folder = shutil.copytree(saved.adapter, tmp_path / "with-config")
+    shutil.copy(tiny() / "config.json", folder)  # Some trainers save it too.
+    hub.commits = {MAIN: folder, OLD: saved.adapter}
+    for name in (NAME, f"{NAME}@v1"):
+        check_mixed_batch(step_folder(name), [saved.merged], TOLERANCE["fp32"])
+        check_mixed_batch(step_folder(tiny(), a=name), [tiny(), saved.merged], TOLERANCE["fp32"])
+
+
+def test_a_checkpoint_that_is_stored_quantized_takes_adapters(tiny, tmp_path, precision):  # noqa: F811
+    quantized, floats = save_quantized(tiny(), RECIPES["awq"], tmp_path)
+    saved = save_adapter(floats, tmp_path, base_model_name_or_path=str(quantized))
+    folder = step_folder(quantized, target_for(precision), a=saved.adapter)
+    check_mixed_batch(folder, [floats, saved.merged], TOLERANCE[precision] + TOLERANCE["int8"])
+    with pytest.raises(SetupError, match="cannot be merged into quantized weights"):
+        step_folder(saved.adapter)
+
+
+def test_the_update_of_a_scaled_embedding_is_scaled_too(tmp_path):
+    save_variant("gemma3", tmp_path / "base")
+    saved = save_adapter(tmp_path / "base", tmp_path, (*ALL_LINEAR, *ENDS))
+    check_adapters(tmp_path / "base", {"a": saved}, "fp32")
+
+
+def test_attention_and_routers_take_adapters_beside_experts(tmp_path):
+    base = save_with_experts("qwen3_moe", tmp_path / "base")
+    saved = save_adapter(base, tmp_path, ("q_proj", "o_proj", "mlp.gate"))
+    check_adapters(base, {"a": saved}, "fp32")
+    for_experts = edited(saved.adapter, tmp_path / "b", renamed("gate", "experts.0.up_proj"))
+    with pytest.raises(SetupError, match="because it adapts experts"):
+        step_folder(base, a=for_experts)

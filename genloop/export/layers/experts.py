@@ -8,6 +8,7 @@ from genloop.export.experts.layouts import find_experts
 from genloop.export.experts.operator import experts_node
 from genloop.export.experts.stacks import Stack
 from genloop.export.layers.mlp import gated_mlp
+from genloop.export.lora.sites import mark
 from genloop.export.network import Network
 from genloop.export.refusals import refuse
 from genloop.export.standard_attention import refuse_standard_graph
@@ -46,7 +47,8 @@ def router(net: Network, x: ir.Value, module: str, count: int, *, bias: bool = F
     """A logit for each expert. It is never quantized: a small error would change the choice."""
     matrix = net.tensor(f"{module}.weight", count, net.decoder.hidden)
     biases = [net.tensor(f"{module}.bias", count)] if bias else []
-    return net.graph.op("Gemm", x, matrix, *biases, transB=1)
+    logits = net.graph.op("Gemm", x, matrix, *biases, transB=1)
+    return mark(logits, x, net.decoder.hidden, {module: count})
 
 
 def chosen_experts(
