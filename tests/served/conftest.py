@@ -1,6 +1,7 @@
 import pytest
 
 from genloop import Client
+from tests.support.routes import scripted_gateway
 from tests.support.serving import logged_errors, serve
 
 
@@ -28,3 +29,9 @@ def dlpack_server(tiny, device):
 def client(server):
     with Client(server.url) as connected:
         yield connected
+
+
+@pytest.fixture(scope="session")
+def routes(tmp_path_factory):
+    with scripted_gateway(tmp_path_factory.mktemp("scripted")) as address:
+        yield address
