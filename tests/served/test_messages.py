@@ -157,10 +157,10 @@ def test_errors_have_anthropics_body(api, routes):
         api.messages.create(**ASK | {"model": "other"})
     with pytest.raises(anthropic.NotFoundError, match="not_found_error"):
         api.messages.batches.list()
-    failing = saying("a" * 400, fail_at=300)
-    with pytest.raises(anthropic.InternalServerError, match="(?=.*api_error).*far enough"):
+    failing = saying("a" * 400, fail_at=250)
+    with pytest.raises(anthropic.InternalServerError, match=r"(?=.*api_error).*far enough"):
         api.messages.create(**ASK, extra_body=failing)
-    with pytest.raises(anthropic.APIStatusError, match="(?=.*api_error).*far enough"):
+    with pytest.raises(anthropic.APIStatusError, match=r"(?=.*api_error).*far enough"):
         list(api.messages.create(**ASK, stream=True, extra_body=failing))
 
 
