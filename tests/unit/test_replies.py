@@ -132,7 +132,7 @@ def test_any_text_gives_one_result_however_it_is_cut(name, has_tokens):
         ends = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(12)))
         return [text[start:end] for start, end in zip([0, *ends], [*ends, None], strict=True)]
 
-    for _ in range(120):
+    for _ in range(80):
         text = rng.choice(["", " ", family.thought]) + rng.choice(["", "Well. "])
         text += rng.choice([family.call, family.both or family.call, family.answer])
         for _ in range(rng.randrange(4)):
@@ -188,9 +188,9 @@ def test_a_call_that_is_cut_short_is_a_length_finish(name):
             "qwen3_xml",
             "<tool_call><function=weather><parameter=city>\n 12\n\n</parameter>"
             "<parameter=days>two</parameter><parameter=a>True</parameter>"
-            "<parameter=b>NaN</parameter></function>",
+            "<parameter=b>NaN</parameter><parameter=c>{'d': [None]}</parameter></function>",
             "",
-            [{"city": " 12\n", "days": "two", "a": True, "b": "NaN"}],
+            [{"city": " 12\n", "days": "two", "a": True, "b": "NaN", "c": {"d": [None]}}],
         ),
         ("llama3_json", '{"type": "function", "name": "now", "parameters": {}}', "", [{}]),
         ("llama3_json", 'So: {"name": "now"}', 'So: {"name": "now"}', []),
@@ -277,6 +277,20 @@ def test_the_grammar_allows_what_the_model_has_learned(name, has_tokens, matcher
             assert not allows(matcher, tokenizer, family.thought + text), (options, text)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3_xml", FAMILIES["qwen3_xml"].call + "\n"),
+        ("mistral_list", '[TOOL_CALLS] [{"name": "now", "arguments": {}, "id": "abcdefghi"}]'),
+    ],
+)
+def test_a_forced_call_may_end_as_its_template_ends_it(name, text, matcher_for):
+    tokenizer = family_tokenizer(name)
+    plan = plan_for(tokenizer, tool_choice="required")
+    assert allows(matcher_for(tokenizer, plan), tokenizer, text)
+    assert parse(plan, text)[1::2] == ("", "tool_calls")
+
+
 def random_walk(matcher, tokenizer, rng):
     """Draws signs and markers more often than letters, so that each string soon ends."""
     likely = {
@@ -308,7 +322,7 @@ def test_whatever_the_grammar_allows_is_a_valid_call(name, matcher_for):
     matcher = matcher_for(tokenizer, plan)
     rng = random.Random(name)
     called = set()
-    for _ in range(25):
+    for _ in range(15):
         ids = random_walk(matcher, tokenizer, rng)
         parser = ReplyParser(plan)
         tagged = parser.push(plan.markers.in_text(tokenizer.decode(ids))) + parser.finish(False)

@@ -36,7 +36,9 @@ class CallFormat(ABC):
         call = lark.rule(
             f"{lark.marker(self.opener)} {self.after_opener(lark, tools, is_parallel)}"
         )
-        return f'{call} ("\\n"? {call})*' if is_parallel else call
+        # Some models end each call with a line end, which must not commit them to another.
+        more = f' ("\\n"? {call})*' if is_parallel else ""
+        return f'" "? {call}{more} "\\n"?'
 
     def free(self, lark: Lark, tools: Sequence[Tool], is_parallel: bool) -> str:
         """The grammar of any text, with or without calls."""

@@ -107,7 +107,8 @@ class MistralList(Mistral):
     """`[TOOL_CALLS][{"name": "f", "arguments": {...}}, ...]`"""
 
     def after_opener(self, lark: Lark, tools: Sequence[Tool], is_parallel: bool) -> str:
-        call = _object_rule(lark, tools, "arguments")
+        call_id = f'(", " {literal(to_json("id"))} ": " /"[A-Za-z0-9]{{9}}"/)?'
+        call = _object_rule(lark, tools, "arguments", call_id)
         more = f' (", " {call})*' if is_parallel else ""
         return f'" "? "[" {call}{more} "]"'
 
@@ -186,7 +187,7 @@ def _arguments_rule(lark: Lark, tool: Tool) -> str:
     return lark.json(arguments_schema(tool))
 
 
-def _object_rule(lark: Lark, tools: Sequence[Tool], key: str) -> str:
+def _object_rule(lark: Lark, tools: Sequence[Tool], key: str, last_member: str = "") -> str:
     # The lexer takes the longest match and never goes back. In the pieces that JSON has, these
     # literals leave the way open for an answer that is JSON too.
     def pieces(*texts: str) -> str:
@@ -196,4 +197,5 @@ def _object_rule(lark: Lark, tools: Sequence[Tool], key: str) -> str:
         f"{pieces(to_json(tool.name), ', ', to_json(key), ': ')} {_arguments_rule(lark, tool)}"
         for tool in tools
     ]
-    return lark.rule(f"{pieces('{', to_json('name'), ': ')} {lark.rule(*calls)} {pieces('}')}")
+    start = pieces("{", to_json("name"), ": ")
+    return lark.rule(f'{start} {lark.rule(*calls)} {last_member} "}}"')

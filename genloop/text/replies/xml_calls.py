@@ -3,6 +3,7 @@
 A string is written bare, so only the tool's schema tells the text `1` from the number.
 """
 
+import ast
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -116,9 +117,19 @@ def _read_value(reply: Reply, tool: Tool, key: str) -> Reading[bool]:
 def _typed(text: str, types: set[str]) -> object:
     """The value that the text stands for. It is the text itself unless it spells another type."""
     value = from_json(_PYTHON_WORDS.get(text.strip(), text))
+    if value is ... and "string" not in types and text.lstrip().startswith(("{", "[")):
+        value = _from_python(text)
     if value is ... or isinstance(value, str):
         return text
     return text if "string" in types and schemas.type_of(value) not in types else value
+
+
+def _from_python(text: str) -> object:
+    """The value of a Python literal, or `...` if it is none that JSON can hold."""
+    try:
+        return from_json(to_json(ast.literal_eval(text.strip())))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return ...
 
 
 def _bare_choices(schema: Any, root: schemas.Schema) -> list[str] | None:
