@@ -49,7 +49,7 @@ class Decoder:
     windows: tuple[int | None, ...]
     """Each layer's sliding window, or None where it attends to everything."""
     rotary: Rotary | None = None
-    rotaries: tuple[Rotary, ...] = ()
+    rotaries: tuple[Rotary | None, ...] = ()
     """Each layer's own in place of `rotary`, where the layers differ."""
     attention_scale: float | None = None
     attention_softcap: float | None = None

@@ -22,7 +22,8 @@ class Rotary:
     def table(self, wave: np.ufunc, context: int) -> NDArray[np.float32]:
         """`np.cos` or `np.sin` of every position's angles."""
         # The angles are float32 because the checkpoint's own code rounds them so.
-        angles = np.outer(np.arange(context, dtype=np.float32), np.float32(self.frequencies))
+        positions = np.arange(context, dtype=np.float32)
+        angles = positions[:, None] * np.array(self.frequencies, np.float32)
         values: NDArray[np.float32] = wave(angles) * np.float32(self.amplitude)
         return values
 
@@ -68,7 +69,7 @@ def read_rotary(
             frequencies[int(share * size // 2) :] = 0
         case other:
             refuse("rope_type", other, "default, linear, llama3, yarn, longrope and proportional")
-    return Rotary(tuple(np.float32(frequencies).tolist()), amplitude, reach)
+    return Rotary(tuple(frequencies.astype(np.float32).tolist()), amplitude, reach)
 
 
 def _yarn_band(rope: dict[str, Any], size: int) -> tuple[float, float]:

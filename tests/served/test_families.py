@@ -14,7 +14,7 @@ async def test_gemma4_streams_equal_transformers(device, tmp_path):
     save_variant("gemma4-vision", tmp_path)
     prompts = [(TEXT * 2)[:size] for size in (300, 5, 100, 330)]
     options = {"temperature": 0, "max_tokens": 16}
-    with serve(tmp_path, device, frontends=1) as server:
+    with serve(tmp_path, device, frontends=1, cache_memory=1 << 28) as server:
         async with AsyncClient(server.url) as client:
             first = await streamed(client, 0, prompts[0], **options)
             later = await asyncio.gather(*(streamed(client, 0, p, **options) for p in prompts[1:]))

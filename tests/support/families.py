@@ -121,6 +121,11 @@ VARIANTS = {
         "mistral3",
         {"text_config": _MINISTRAL3 | {"model_type": "ministral3"}, "vision_config": _VISION},
     ),
+    "mistral-vision": (
+        "mistral3",
+        {"text_config": _TEXT | {"model_type": "mistral"}, "vision_config": _VISION}
+        | {"tie_word_embeddings": False},
+    ),
     "olmo2": ("olmo2", _TEXT),
     "olmo3": ("olmo3", _ALTERNATING | {"rope_parameters": {_LOCAL: _rope(), _GLOBAL: _yarn()}}),
     "phi3": ("phi3", _TEXT | {"sliding_window": WINDOW, "head_dim": 96}),

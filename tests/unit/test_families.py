@@ -71,6 +71,13 @@ def test_a_ragged_batch_decodes_as_transformers_does(variant, name, precision, c
         assert (expected.max(axis=1) - chosen).max() <= REGRET[precision]
 
 
+@pytest.mark.parametrize("name", ["gemma4-experts", "gemma4-shared-cache", "granite", "phi3"])
+def test_quantized_logits_stay_near(variant, name, precision):  # noqa: F811
+    stepper = Stepper(variant(name), precision, [9, 41], "int8")
+    stepper.check((0, 0, 7, 1), (1, 0, 40, 1))
+    stepper.check((0, 7, 1, 1), (1, 40, 1, 1))
+
+
 @pytest.mark.parametrize("name", [name for name in VARIANTS if not name.startswith("gemma4")])
 def test_the_standard_graph_gives_the_same_logits(variant, name, tmp_path):
     graph_of(variant(name), Target("cpu", backend="onnxruntime")).save(tmp_path)
@@ -105,9 +112,9 @@ def test_layers_that_share_their_keys_share_a_cache_on_cuda(variant):
 
 
 def test_longrope_ends_where_transformers_would_change_its_factors(variant, caplog):
-    assert read_decoder(variant("phi4-long-factors")).context == 1024
+    assert graph_of(variant("phi4-long-factors"), Target("cpu")).manifest.context == 1024
     assert not caplog.text
-    assert read_decoder(variant("phi4-short-factors")).context == 512
+    assert graph_of(variant("phi4-short-factors"), Target("cpu")).manifest.context == 512
     assert "For 1024, replace short_factor" in caplog.text
 
 

@@ -1,7 +1,6 @@
 """Phi-3 and Phi-4 are Llama with their matrices already joined, and may turn part of each head."""
 
 import logging
-from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -17,20 +16,20 @@ _log = logging.getLogger(__name__)
 
 
 def describe(config: Any) -> Decoder:
-    decoder = fields.llama_like(
-        config,
-        partial(llama.forward, attention=_attention, mlp=_mlp),
-        partial_rotary=True,
-        windows=(fields.window(config),) * config.num_hidden_layers,
-    )
-    if decoder.context < config.max_position_embeddings:
+    windows = (fields.window(config),) * config.num_hidden_layers
+    return fields.llama_like(config, forward, partial_rotary=True, windows=windows)
+
+
+def forward(net: Network) -> ir.Value:
+    stated = net.decoder.config.max_position_embeddings
+    if net.decoder.context < stated:
         _log.warning(
             "The context is %d tokens, as far as LongRoPE's short factors go. For %d, replace "
             "short_factor in config.json with a copy of long_factor.",
-            decoder.context,
-            config.max_position_embeddings,
+            net.decoder.context,
+            stated,
         )
-    return decoder
+    return llama.forward(net, _attention, _mlp)
 
 
 def _attention(net: Network, x: ir.Value, layer: str, index: int) -> ir.Value:
