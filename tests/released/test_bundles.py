@@ -111,6 +111,11 @@ def test_the_gateway(cpu_server, model):
     assert "".join(delta.get("content") or "" for delta in deltas) == CHAT["text"]
     assert (json.loads(last)["usage"]["prompt_tokens"], done) == (len(CHAT["prompt_ids"]), "[DONE]")
 
+    [block] = json.loads(post("messages", messages=messages, **GREEDY))["content"]
+    assert block["text"] == CHAT["text"]
+    with pytest.raises(AssertionError, match="runs an older genloop, which cannot tokenize"):
+        post("messages/count_tokens", messages=messages)
+
     shape = {"type": "json_schema", "json_schema": {"name": "seven", "schema": {"const": 7}}}
     answer = json.loads(post("chat/completions", messages=messages, response_format=shape))
     assert answer["choices"][0]["message"]["content"] == "7"

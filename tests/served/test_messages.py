@@ -107,6 +107,21 @@ def test_a_tool_loop_gives_the_model_the_prompt_that_chat_completions_would(api,
     assert api.messages.count_tokens(model="genloop", **loop).input_tokens == length
 
 
+def test_the_sdks_tool_runner_does_without_a_stored_thread(api):
+    cities = []
+
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        """Tells it."""
+        cities.append(city)
+        return "rain" * 50
+
+    call = ASK | {"tools": [weather], "extra_body": saying(CALL), "max_iterations": 2}
+    first, second = api.beta.messages.tool_runner(**call)
+    assert cities[0] == "Oslo"
+    assert prompt_tokens(second) > prompt_tokens(first) + len("rain" * 50)
+
+
 def test_a_format_and_a_forced_call_hold_a_random_model_to_their_schemas(api):
     parsed = api.messages.parse(**ASK, **NO_THINKING, output_format=Place).parsed_output
     assert parsed.city in ("Oslo", "Rome")
@@ -152,6 +167,7 @@ def test_errors_have_anthropics_body(api, routes):
     ):
         stranger.messages.create(**ASK)
     error = {"type": "authentication_error", "message": "The API key is missing or wrong."}
+    error["details"] = {"error_code": "invalid_api_key"}
     assert refusal.value.body == {"type": "error", "error": error}
     with pytest.raises(anthropic.NotFoundError, match=r"has: genloop.*not_found_error"):
         api.messages.create(**ASK | {"model": "other"})

@@ -38,7 +38,9 @@ _SIGNATURE = "unsigned"
 
 def anthropic_error(error: ApiError) -> Json:
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": str(error)}}
+    code = error.body["error"]["code"]
+    details = {"details": {"error_code": code}} if code else {}
+    return {"type": "error", "error": {"type": kind, "message": str(error), **details}}
 
 
 class _Message:

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from genloop.gateway.answers import Answer
 from genloop.gateway.chat import ChatRequest, chat_task
+from genloop.gateway.errors import ApiError
 from genloop.gateway.history import History
 from genloop.gateway.keys import UnknownKeys
 from genloop.gateway.messages.answer import StreamedMessage, WholeMessage
@@ -19,6 +20,8 @@ _OWN_TOOLS = "this server has no built-in tools, and calls only yours, which hav
 _LACKING = {
     "container": Lacking(_OWN_TOOLS),
     "mcp_servers": Lacking(_OWN_TOOLS, ([],)),
+    "compaction": Lacking("shorten messages yourself"),
+    "resumption": Lacking("continue an answer by a prefill", ({"type": "disabled"},)),
     "response_format": Lacking("use output_config.format"),
 }
 _SUPPORTED = {
@@ -103,6 +106,10 @@ class _Body(Struct):
 
 def read_message(body: dict[str, Any], model: str, unknown: UnknownKeys) -> Answer:
     """Read a body of /v1/messages."""
+    if body.get("thread") is not None:
+        # On this code, the SDK's tool runner goes on by sending the whole conversation each time.
+        message = "thread is not supported; this server stores nothing, so send all the messages"
+        raise ApiError(400, message, "thread", "thread_unsupported_request")
     given, options = read_body(body, _Body, _LACKING, unknown, _SUPPORTED)
     if given.stop_sequences:
         options["stop"] = given.stop_sequences
