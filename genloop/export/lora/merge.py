@@ -54,8 +54,9 @@ class _Merger:
         self._base = base
         self._stores_transposed = stores_transposed
         self._updates = {f"{module}.weight": update for module, update in adapter.updates.items()}
-        for name in adapter.whole.keys() - base.tensors.keys():
-            raise adapter.misfit(f"It has the tensor {name!a}, which this model lacks.")
+        unknown = adapter.whole.keys() - base.tensors.keys()
+        if unknown:
+            raise adapter.misfit(f"It has the tensor {min(unknown)!a}, which this model lacks.")
         for module in adapter.updates:
             self._check(module)
 
@@ -82,8 +83,8 @@ class _Merger:
                 f"The adapter in {self._adapter.folder} cannot be merged into quantized weights. "
                 "Serve its base model, and add it with --lora."
             )
-        shape = tensor and (tensor.shape[::-1] if self._is_transposed(name) else tensor.shape)
-        self._adapter.check_fit(module, shape)
+        order = -1 if self._is_transposed(name) else 1
+        self._adapter.check_fit(module, tensor.shape[::order] if tensor else None)
 
     def _is_transposed(self, name: str) -> bool:
         return self._updates[name].is_embedding or (self._stores_transposed and name != HEAD_WEIGHT)
