@@ -142,6 +142,12 @@ def test_quantizing_again_is_refused(tiny, tmp_path):
         export(stored, tmp_path / "out", Target("cpu", quantization="int8"))
 
 
+def test_float_weights_beside_a_quantized_cache_may_be_quantized(tiny, tmp_path):
+    config = {"quant_method": CT, "format": "dense", "kv_cache_scheme": {"num_bits": 8}}
+    checkpoint = altered(tiny(), tmp_path / "checkpoint", quantization_config=config)
+    assert export(checkpoint, tmp_path / "out", Target("cpu", quantization="int8")).quantization
+
+
 @pytest.mark.parametrize(
     ("name", "part", "change", "message"),
     [

@@ -142,14 +142,16 @@ def _gptq(options: _Options) -> StoredFormat:
     )
 
 
-def _compressed_tensors(options: _CompressedOptions) -> StoredFormat:
+def _compressed_tensors(options: _CompressedOptions) -> StoredFormat | None:
     sparse_format = (options.sparsity_config or {}).get("format", "dense")
     if sparse_format != "dense":
         _refuse(f"has sparse weights in the {sparse_format!r} format, which genloop does not read")
     if options.transform_config:
         _refuse("has a transform_config, whose rotations genloop does not apply")
+    if not options.config_groups:
+        return None  # Only its KV cache is quantized, or its weights are sparse floats.
     bits, blocks = 4, set()
-    for group in (options.config_groups or {}).values():
+    for group in options.config_groups.values():
         if isinstance(group, list) or not group.weights:
             continue
         layout, weights = group.format or options.format, group.weights

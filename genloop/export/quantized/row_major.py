@@ -34,8 +34,9 @@ def read_row_major(module: StoredModule, stored: StoredFormat) -> QuantizedMatri
     def grid_rows(name: str, rows: Array) -> Array:
         """These rows of a tensor of scales or zero points, which may have fewer than two axes."""
         if len(weights.shape(name)) < 2:
-            return weights.read(name).reshape(-1, 1)[rows]
-        return weights.read_rows(name, int(rows[0]), int(rows[-1]) + 1)[rows - rows[0]]
+            return weights.read(name).reshape(-1, 1).take(rows, axis=0)
+        first, last = int(rows[0]), int(rows[-1])
+        return weights.read_rows(name, first, last + 1).take(rows - first, axis=0)
 
     def unsigned_zero_points(name: str, rows: Array) -> Array:
         if weights.dtype(name) == "I8":
@@ -43,7 +44,8 @@ def read_row_major(module: StoredModule, stored: StoredFormat) -> QuantizedMatri
         # Consecutive rows share an int32.
         words, places = np.divmod(rows, 32 // bits)
         packed = grid_rows(name, words).view(np.uint32)
-        return (packed >> places[:, None] * bits & (1 << bits) - 1).astype(np.uint8)
+        shifted = packed >> (places[:, None] * bits)
+        return np.asarray(shifted & ((1 << bits) - 1), np.uint8)
 
     def read(start: int, stop: int) -> QuantizedRows:
         levels = weights.read_rows(values, start, stop)
