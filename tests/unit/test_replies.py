@@ -399,6 +399,7 @@ def test_a_template_without_tools_gets_them_as_text():
     assert text.endswith(
         '[user]Hi[assistant]<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
         "[user]<tool_response>\ncall_0\n</tool_response>"
+        "\nIf this is enough, answer my question in plain words."
     )
     no_system = "{{ raise_exception('No') if messages[0].role == 'system' else '' }}" + plain
     assert rendered(tokenizer_of(no_system, ()), HI).startswith("[user]You can call")

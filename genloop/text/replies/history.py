@@ -23,6 +23,8 @@ To call one, answer in this form, and its result will be sent to you:
 <tool_call>
 {{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
 </tool_call>"""
+# Without this, a small model makes the same call again and again.
+_AFTER_RESULTS = "If this is enough, answer my question in plain words."
 
 
 def described(tool: Tool) -> dict[str, Any]:
@@ -153,7 +155,7 @@ def with_results_as_text(messages: list[Message]) -> list[Message]:
         turns.append(message)
         if results:
             texts = [f"<tool_response>\n{each['content']}\n</tool_response>" for each in results]
-            turns.append({"role": "user", "content": "\n".join(texts)})
+            turns.append({"role": "user", "content": "\n".join([*texts, _AFTER_RESULTS])})
     return turns
 
 
