@@ -87,12 +87,11 @@ def _to_fp8(values: Array) -> Array:
     halves = values.view("<u2")
     # The lower half matters only in whether it is zero, which tells a tie from a value above it.
     upper_halves = halves[..., 1::2] | (halves[..., ::2] != 0)
-    nearest: Array = _fp8_by_upper_half().take(upper_halves, mode="wrap")
-    return nearest.view(ml_dtypes.float8_e4m3fn)
+    return _fp8_by_upper_half().take(upper_halves, mode="wrap")
 
 
 @functools.cache
 def _fp8_by_upper_half() -> Array:
     floats = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
     with np.errstate(invalid="ignore"):
-        return np.clip(floats, -_FP8_MAX, _FP8_MAX).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        return np.asarray(np.clip(floats, -_FP8_MAX, _FP8_MAX), ml_dtypes.float8_e4m3fn)
