@@ -139,7 +139,7 @@ class Gateway:
 
 def _is_anthropics(request: Request) -> bool:
     """Whether the client expects Anthropic's JSON. On a route that both have, a header shows it."""
-    path = request.scope["path"]
+    path: str = request.scope["path"]
     if path.startswith("/v1/models"):
         return "anthropic-version" in request.headers
     return path.startswith("/v1/messages")

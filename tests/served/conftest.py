@@ -1,8 +1,9 @@
 import pytest
 
 from genloop import Client
-from tests.support.routes import scripted_gateway
-from tests.support.serving import logged_errors, serve
+from tests.served.scripted import serve_scripted
+from tests.support.routes import KEY
+from tests.support.serving import gateway, logged_errors, serve
 
 
 @pytest.fixture(scope="session")
@@ -32,6 +33,13 @@ def client(server):
 
 
 @pytest.fixture(scope="session")
-def routes(tmp_path_factory):
-    with scripted_gateway(tmp_path_factory.mktemp("scripted")) as address:
-        yield address
+def scripted_server(tmp_path_factory):
+    with serve_scripted(tmp_path_factory.mktemp("scripted")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def routes(scripted_server):
+    """The address of a gateway in front of its model `genloop`, which writes as Qwen does."""
+    with gateway(scripted_server, KEY) as base:
+        yield base.removesuffix("/v1")

@@ -1,8 +1,6 @@
 """Tool calls and reasoning through a real server, whose tiny model follows a script."""
 
 import json
-import shutil
-from pathlib import Path
 
 import jsonschema
 import pydantic
@@ -12,10 +10,7 @@ from genloop import AsyncClient, Client, FinishReason
 from genloop.gateway.hosting import run_gateway
 from genloop.launcher.endpoints import listen
 from tests.served.test_gateway import connect, openai
-from tests.served.test_processors import run
-from tests.support.checkpoints import save_tiny
-from tests.support.replies import ARGUMENTS, FAMILIES, SCRIPT, WEATHER, marked_tokenizer
-from tests.support.serving import logged_errors, serve_repository
+from tests.support.replies import ARGUMENTS, FAMILIES, WEATHER, marked_tokenizer
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [
@@ -24,7 +19,6 @@ TOOLS = [
 ]
 HERMES = FAMILIES["hermes"]
 TOKENIZER = marked_tokenizer()
-_GUARD = Path(__file__).parents[2] / "model_repository/guard/1/model.py"
 
 
 class Forecast(pydantic.BaseModel):
@@ -33,25 +27,8 @@ class Forecast(pydantic.BaseModel):
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    """`genloop` has a template for each family, `thinker` has the flag, and `guard` is in front."""
-    root = tmp_path_factory.mktemp("tools")
-    checkpoint, models = root / "checkpoint", root / "models"
-    save_tiny("llama", checkpoint, vocab_size=TOKENIZER.get_vocab_size())
-    TOKENIZER.save(str(checkpoint / "tokenizer.json"))
-    (checkpoint / "chat_template.jinja").write_text(HERMES.template)
-    (checkpoint / "additional_chat_templates").mkdir()
-    templates = {name: family.template for name, family in FAMILIES.items()}
-    for name, template in (templates | {"opened": HERMES.template + "<think>\n"}).items():
-        (checkpoint / f"additional_chat_templates/{name}.jinja").write_text(template)
-    flags = ["--device=cpu", "--in-process", "--max-context=2048", "--logits-processor", SCRIPT]
-    run("export", checkpoint, models, *flags)
-    run("front", models, "guard")
-    shutil.copy(_GUARD, models / "guard/1")
-    run("export", checkpoint, models, "--name=thinker", "--reasoning-parser=auto", *flags)
-    with serve_repository(models) as running:
-        yield running
-        assert logged_errors(running) == []
+def server(scripted_server):
+    return scripted_server
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,9 @@
 """What the tests of /v1/responses and /v1/messages share."""
 
-import contextlib
 import json
 import urllib.request
 
-from tests.support.checkpoints import save_tiny
-from tests.support.processors import STEER
-from tests.support.replies import FAMILIES, SCRIPT, marked_tokenizer
-from tests.support.serving import gateway, logged_errors, serve
+from tests.support.replies import FAMILIES, marked_tokenizer
 
 KEY = "secret"
 SCHEMA = {
@@ -19,31 +15,9 @@ SCHEMA = {
 THOUGHT = FAMILIES["hermes"].thought
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
 
-# As in Qwen's template, thinking is switched off by ending it in the prompt.
-_TEMPLATE = """{# <tool_call> </tool_call> #}{{ tools | tojson }}
-{% for m in messages %}
-[{{ m.role }} {{ m.tool_call_id }}] {{ m.reasoning_content }}
-{{ m.tool_calls | default([]) | tojson }}
-{{ m.content }}{{ eos_token }}
-{% endfor %}
-{% if add_generation_prompt %}
-[assistant] {% if enable_thinking is false %}<think></think>{% endif %}
-{% endif %}"""
 _TOKENIZER = marked_tokenizer()
 # Loopback needs no proxy, whatever the environment says.
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
-
-@contextlib.contextmanager
-def scripted_gateway(folder):
-    """The address of a gateway whose tiny model calls tools and reasons as Qwen does."""
-    save_tiny("llama", folder, vocab_size=_TOKENIZER.get_vocab_size())
-    _TOKENIZER.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(_TEMPLATE)
-    settings = {"in_process": True, "logits_processors": (SCRIPT, STEER), "max_context": 2048}
-    with serve(folder, "cpu", **settings) as server, gateway(server, KEY) as base:
-        yield base.removesuffix("/v1")
-        assert logged_errors(server) == []
 
 
 def saying(text, **more):

@@ -11,6 +11,7 @@ from genloop.gateway.errors import ApiError
 from genloop.gateway.events import ChatEvent
 from genloop.gateway.requests import Task
 from genloop.gateway.tokenizing import TokenCount
+from genloop.protocol.errors import InvalidRequestError
 
 # A response repeats these keys of its request, or has their defaults.
 _REPEATED: Json = {
@@ -54,7 +55,10 @@ class _Response:
         for key, default in _REPEATED.items():
             head[key] = default if body.get(key) is None else body[key]
         # The tools may be large and are sent three times, so they are encoded once, ahead.
-        self._head = to_json(head)[:-1]
+        try:
+            self._head = to_json(head)[:-1]
+        except RecursionError:
+            raise InvalidRequestError("the body is nested too deeply") from None
 
     def read(self, events: list[ChatEvent]) -> list[Change]:
         changes = self._blocks.read(events)
