@@ -291,6 +291,15 @@ def test_a_forced_call_may_end_as_its_template_ends_it(name, text, matcher_for):
     assert parse(plan, text)[1::2] == ("", "tool_calls")
 
 
+def test_a_schema_with_half_a_character_is_refused(matcher_for):
+    tokenizer = tokenizer_of("{# tools tool_calls <tool_call> #}", ())
+    tool = Tool(name="a", parameters={"properties": {"b": {"const": "\ud800"}}}, strict=True)
+    plan = plan_for(tokenizer, tools=(tool,))
+    assert reply_structure(plan).text.isascii()
+    with pytest.raises(InvalidRequestError, match="tools cannot be used"):
+        matcher_for(tokenizer, plan)
+
+
 def random_walk(matcher, tokenizer, rng):
     """Draws signs and markers more often than letters, so that each string soon ends."""
     likely = {

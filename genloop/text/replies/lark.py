@@ -59,7 +59,8 @@ class Lark:
         """The text of a `Structure` of the kind `tools` or `answer`."""
         parts = {name: part for part, name in self._parts.items()}
         lark = "\n".join([f"start: {start}", *self._rules])
-        return json.dumps({"lark": lark, "parts": parts}, ensure_ascii=False)
+        # As ASCII it reaches the worker even if a schema holds half of a surrogate pair.
+        return json.dumps({"lark": lark, "parts": parts})
 
     def _part(self, kind: str, text: str) -> str:
         return "@" + self._parts.setdefault((kind, text), f"part_{len(self._parts)}")
