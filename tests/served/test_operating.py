@@ -198,9 +198,12 @@ def test_the_log_has_each_request_by_its_id_and_nothing_private(server, post):
     assert line.items() >= {"model": "gpt-4o", "prompt_tokens": 7, "output_tokens": 3}.items()
     assert line["seconds"] >= line["first_byte_seconds"] > 0
 
-    refused = post("/v1/completions", body | {"prompt": "PRIVATE" * 200})
+    refused = post(
+        "/v1/completions", body | {"prompt": "PRIVATE" * 200}, X_Forwarded_For="192.0.2.7"
+    )
     line = logged(server, refused.headers["x-request-id"])
     assert (line["status"], line["error"]) == (400, "context_length_exceeded")
+    assert line["client"] == "192.0.2.7"
     for unusable in ("x" * 129, "caf\xe9", ""):
         answer = post("/%1b[2J%0a", key="PRIVATE", X_Request_Id=unusable)
         assert re.fullmatch("req_[0-9a-f]{24}", answer.headers["x-request-id"])
