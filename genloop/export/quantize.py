@@ -87,7 +87,8 @@ def _to_fp8(values: Array) -> Array:
     halves = values.view("<u2")
     # The lower half matters only in whether it is zero, which tells a tie from a value above it.
     upper_halves = halves[..., 1::2] | (halves[..., ::2] != 0)
-    return _fp8_by_upper_half().take(upper_halves, mode="wrap")
+    nearest: Array = _fp8_by_upper_half().take(upper_halves, mode="wrap")
+    return nearest
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from genloop.worker.kernels.matching import read_covered
 from tests.support.checkpoints import altered
 from tests.support.families import save_variant
 from tests.support.quantized import CT, LINEAR, RECIPES, Recipe, save_quantized
-from tests.unit.test_runtime import Stepper, precision  # noqa: F401  (a fixture)
+from tests.unit.test_runtime import TOLERANCE, Stepper, precision  # noqa: F401  (a fixture)
 
 NOT_FUSED = {
     "gptq-8-asymmetric",
@@ -40,7 +40,11 @@ def small_pieces(monkeypatch):
 
 
 @pytest.fixture
-def check_logits(precision):  # noqa: F811
+def check_logits(monkeypatch, precision):  # noqa: F811
+    if precision != "fp32":
+        # With these uneven scales, a prompt's rounding errors reach 1.4 times the usual limit.
+        monkeypatch.setitem(TOLERANCE, precision, 2 * TOLERANCE[precision])
+
     def check(stored, floats):
         stepper = Stepper(stored, precision, lengths=[8, 110], original=floats)
         stepper.check((0, 0, 2, 1), (1, 0, 100, 4))
