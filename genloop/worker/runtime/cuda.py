@@ -6,6 +6,7 @@ it has few tokens, and else node by node.
 
 import bisect
 import functools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -55,6 +56,9 @@ _SESSION_ENTRIES = {
     # Quantized experts are repacked as they load. The arena would keep the originals' memory.
     "session.use_device_allocator_for_initializers": "1",
 }
+# The experts' operators would time all their kernels in each layer, for each power of two of
+# tokens, which takes minutes for a real model. With this they take the first, which suits decoding.
+os.environ.setdefault("ORT_FORCE_DETERMINISTIC_MOE", "1")
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,7 @@ class CudaRuntime:
         self.capacity = self._size_cache(limits)
         self._logits = device.empty((self.capacity.rows, model.vocabulary), np.float16)
         self._allocate_cache(blocks=0, streams=1)
-        self._run_large_steps()
+        self._run_largest_step()
         self.capacity = capacity = self._size_cache(limits)
         self._allocate_cache(capacity.blocks, capacity.max_streams)
 
@@ -275,18 +279,10 @@ class CudaRuntime:
         starts, counts, logits = np.array([[0], [tokens], [1]], np.int32).repeat(count, axis=1)
         return Spans(starts, counts, logits, np.full((count, width), self._spare_block, np.int32))
 
-    def _run_large_steps(self) -> None:
-        """The largest, and then each half as large, down to those that have a CUDA graph.
-
-        The experts' operator times its kernels when it first meets a power of two of tokens.
-        """
-        total = self.capacity.prefill_tokens + self.capacity.rows
-        while total > self.capacity.rows:
-            self._run_spare_prompts(total)
-            total //= 2
-
-    def _run_spare_prompts(self, total: int) -> None:
-        count = -(-total // self.capacity.max_context)
+    def _run_largest_step(self) -> None:
+        capacity = self.capacity
+        total = capacity.prefill_tokens + capacity.rows
+        count = -(-total // capacity.max_context)
         tokens = total // count
         layout = self._eager_layout(self._spare_spans(count, tokens), tokens)
         if self._state:
