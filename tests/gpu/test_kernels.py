@@ -8,7 +8,7 @@ from genloop.device.arrays import to_host
 from genloop.worker.kernels import reference
 from genloop.worker.kernels.fused import FusedDecoder
 from genloop.worker.runtime.spans import Spans
-from tests.support.decoders import CAPACITY, SHAPES, random_decoder
+from tests.support.decoders import ADAPTERS, CAPACITY, SHAPES, random_decoder
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +31,8 @@ def shuffled_spans(step, chance):
     blocks[np.arange(counts.max()) < counts[:, None]] = chance.permutation(CAPACITY.blocks)[
         : counts.sum()
     ]
-    return Spans(starts, tokens, logits, blocks)
+    adapters = chance.integers(ADAPTERS, size=len(step), dtype=np.int32)
+    return Spans(starts, tokens, logits, blocks, adapters=adapters)
 
 
 def poison_unused(cache, spans):
@@ -61,7 +62,9 @@ def check_against_reference(gpu, shape, half, steps=STEPS):
         logits[:] = np.nan
         fused.run(gpu.adopt(ids), spans)
         blocks = spans.blocks.repeat(spans.tokens, axis=0)
-        expected = reference.step(decoder, tensors, ids, spans.positions, blocks)[spans.logit_rows]
+        adapters = spans.token_adapters(len(ids))
+        expected = reference.step(decoder, tensors, ids, spans.positions, blocks, adapters)
+        expected = expected[spans.logit_rows]
         got = to_host(logits)
         errors = np.linalg.norm(got[: len(expected)] - expected, axis=1)
         assert (errors < TOLERANCE[half] * np.linalg.norm(expected, axis=1)).all(), step

@@ -12,12 +12,26 @@ from genloop.worker.kernels.fused import token_places
 from genloop.worker.kernels.matching import read_covered
 from genloop.worker.runtime.spans import Spans
 from tests.support.checkpoints import VOCABULARY
+from tests.support.families import save_variant
 from tests.support.oracle import Oracle
 
 
 def graph_of(checkpoint, quantization=None):
     target = Target("cuda", "fp16", quantization=quantization)
     return cached_export(str(checkpoint), target) / "genloop_step/1" / GRAPH_FILE
+
+
+def check_reference(path, checkpoint, tolerance, adapter=0):
+    _, decoder = read_covered(path)
+    tensors = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer}
+    for layer in decoder.layers:
+        for cache in (layer.key_cache, layer.value_cache):
+            tensors[cache] = np.zeros((1, 256, layer.attention.kv_heads, layer.attention.head_size))
+    ids = np.random.default_rng(0).integers(VOCABULARY, size=60)
+    blocks, adapters = np.zeros((60, 1), int), np.full(60, adapter)
+    logits = reference.step(decoder, tensors, ids, np.arange(60), blocks, adapters)
+    expected = Oracle(checkpoint).logits(ids.tolist())
+    assert np.abs(logits - expected).mean() < tolerance * expected.std()
 
 
 @pytest.mark.parametrize(
@@ -33,16 +47,12 @@ def graph_of(checkpoint, quantization=None):
     ],
 )
 def test_the_decoder_that_is_read_is_the_checkpoints(tiny, name, quantization, tolerance):
-    path = graph_of(tiny(name), quantization)
-    _, decoder = read_covered(path)
-    tensors = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer}
-    for layer in decoder.layers:
-        for cache in (layer.key_cache, layer.value_cache):
-            tensors[cache] = np.zeros((1, 256, layer.attention.kv_heads, layer.attention.head_size))
-    ids = np.random.default_rng(0).integers(VOCABULARY, size=60)
-    logits = reference.step(decoder, tensors, ids, np.arange(60), np.zeros((60, 1), int))
-    expected = Oracle(tiny(name)).logits(ids.tolist())
-    assert np.abs(logits - expected).mean() < tolerance * expected.std()
+    check_reference(graph_of(tiny(name), quantization), tiny(name), tolerance)
+
+
+def test_gemmas_norms_and_activation_are_read(tmp_path):
+    save_variant("gemma3", tmp_path)
+    check_reference(graph_of(tmp_path), tmp_path, 0.01)
 
 
 def test_another_architecture_is_not_covered(tiny):
@@ -63,11 +73,12 @@ def test_an_attribute_that_the_kernels_lack_is_not_ignored(tiny, tmp_path, opera
 def test_each_token_knows_its_span_and_its_row_of_logits():
     starts, tokens, logits = np.array([[7, 0, 300], [1, 2, 3], [1, 0, 2]], np.int32)
     blocks = np.array([[4, -1], [5, -1], [6, 2]], np.int32)
-    assert token_places(Spans(starts, tokens, logits, blocks)).tolist() == [
-        [7, 7, 0, 4, -1],
-        [0, 0, -1, 5, -1],
-        [1, 0, -1, 5, -1],
-        [300, 300, -1, 6, 2],
-        [301, 300, 1, 6, 2],
-        [302, 300, 2, 6, 2],
+    spans = Spans(starts, tokens, logits, blocks, adapters=np.array([2, 0, 1], np.int32))
+    assert token_places(spans).tolist() == [
+        [7, 7, 0, 2, 4, -1],
+        [0, 0, -1, 0, 5, -1],
+        [1, 0, -1, 0, 5, -1],
+        [300, 300, -1, 1, 6, 2],
+        [301, 300, 1, 1, 6, 2],
+        [302, 300, 2, 1, 6, 2],
     ]

@@ -15,11 +15,30 @@ __device__ float lane_sum(float value) {
   return value;
 }
 
+template <int BLOCK_THREADS>
+__device__ float block_sum(float value) {
+  __shared__ float warp_sums[BLOCK_THREADS / WARP];
+  value = lane_sum(value);
+  __syncthreads();  // An earlier sum may still be being read.
+  if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = value;
+  __syncthreads();
+  float total = 0;
+  for (float sum : warp_sums) total += sum;
+  return total;
+}
+
+// Adds to a tile's sums what each lane holds: 8 weights of its rows g and g + 8, and 8 staged inputs.
+__device__ void multiply_piece(float (&sums)[4], uint4 upper, uint4 lower, uint4 input) {
+  mma(sums, upper.x, lower.x, upper.y, lower.y, input.x, input.y);
+  mma(sums, upper.z, lower.z, upper.w, lower.w, input.z, input.w);
+}
+
 // A token's place in the step and in the cache. `token_places` in fused.py has the same columns.
 struct Place {
   int position;
   int span_start;  // The positions from here on are new in this step, and not yet in the cache.
   int logit_row;   // -1 if its logits are not wanted
+  int adapter;
   int blocks[MAX_BLOCKS];
 };
 

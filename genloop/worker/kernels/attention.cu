@@ -144,7 +144,7 @@ struct Rotation {
 };
 
 // `window` is how many positions a token sees, its own included. `arrivals` is all zero between launches.
-extern "C" __global__ __launch_bounds__(THREADS, 512 / THREADS) void attention(
+extern "C" __global__ __launch_bounds__(THREADS, 2) void attention(
     const float* qkv, Half* key_cache, Half* value_cache, const Place* places, const Half* cos, const Half* sin,
     const Half* query_gain, const Half* key_gain, int window, float4* split_results, int* arrivals,
     Half* staged_values, int next_weights_per_load) {

@@ -4,11 +4,23 @@ from dataclasses import dataclass
 from typing import Literal
 
 Format = Literal["half", "int8", "int4", "fp8"]
+Activation = Literal["silu", "gelu_tanh"]
 BITS: dict[Format, int] = {"half": 16, "int8": 8, "int4": 4, "fp8": 8}
 
 
 class NotCoveredError(Exception):
     """The kernels cannot run this model here. The message says why."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lora:
+    """The stacked matrices of all the adapters of one product."""
+
+    rank: int
+    a: str
+    b: str
+    own_ranks: str
+    """For each adapter, a flag for each rank."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +36,7 @@ class Linear:
     scales: str = ""
     zero_points: str = ""
     bias: str = ""
+    lora: Lora | None = None
 
     @property
     def weights_per_load(self) -> int:
@@ -54,9 +67,17 @@ class Layer:
     value_cache: str
     window: int | None = None
     attention_out: Linear
+    post_attention_gain: str = ""
+    """If there is one, the block's output is normalized before it joins the residual stream."""
     mlp_gain: str
     gate_and_value: Linear
+    activation: Activation = "silu"
     mlp_out: Linear
+    post_mlp_gain: str = ""
+
+    @property
+    def linears(self) -> list[Linear]:
+        return [self.qkv, self.attention_out, self.gate_and_value, self.mlp_out]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +85,7 @@ class Decoder:
     is_bf16: bool
     epsilon: float
     embedding: str
+    embedding_scale: str = ""
     layers: tuple[Layer, ...]
     final_gain: str
     head: Linear
@@ -71,3 +93,7 @@ class Decoder:
     @property
     def hidden(self) -> int:
         return self.head.inputs
+
+    @property
+    def has_lora(self) -> bool:
+        return any(linear.lora for layer in self.layers for linear in layer.linears)

@@ -8,16 +8,17 @@ constexpr int PER_THREAD = (HIDDEN + THREADS - 1) / THREADS;
 
 extern "C" __global__ __launch_bounds__(THREADS) void embed(
     const int* ids, const int* host_places, int place_width, Place* places, const Half* embedding,
-    const Half* gain, float* stream, double* squares, Half* staged_values, int weights_per_load) {
-  __shared__ float warp_sums[THREADS / WARP];
+    const Half* embedding_scale, const Half* gain, float* stream, double* squares, Half* staged_values,
+    int weights_per_load) {
   const int token = blockIdx.x;
   // Any client can call the step model, so an id may be anything.
   const int id = min(max(ids[token], 0), VOCABULARY - 1);
+  const float factor = embedding_scale ? widen(*embedding_scale) : 1;
   float values[PER_THREAD], gains[PER_THREAD], own_squares = 0;
 #pragma unroll
   for (int i = 0; i < PER_THREAD; ++i) {
     const int column = i * THREADS + threadIdx.x;
-    values[i] = column < HIDDEN ? widen(embedding[(long long)id * HIDDEN + column]) : 0;
+    values[i] = column < HIDDEN ? widen(embedding[(long long)id * HIDDEN + column]) * factor : 0;
     gains[i] = column < HIDDEN ? widen(gain[column]) : 0;
   }
   for (int i = threadIdx.x; i < place_width; i += THREADS)
@@ -25,11 +26,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void embed(
 
 #pragma unroll
   for (int i = 0; i < PER_THREAD; ++i) own_squares += values[i] * values[i];
-  own_squares = lane_sum(own_squares);
-  if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = own_squares;
-  __syncthreads();
-  float total = 0;
-  for (float sum : warp_sums) total += sum;
+  const float total = block_sum<THREADS>(own_squares);
 
   // Row 0 stands in for the norm before the first. Later kernels add to the rows after 1.
   for (int row = threadIdx.x; row <= NORMS; row += THREADS)

@@ -33,13 +33,16 @@ _SHARED_PERCENT = 30
 
 def worthwhile_tokens(decoder: Decoder) -> int:
     """The largest batch that the kernels run faster than ONNX Runtime does."""
-    return 32 if decoder.layers[0].qkv.format == "half" else 64
+    is_plain = decoder.layers[0].qkv.format == "half" and not decoder.has_lora
+    # From there on cuBLAS is faster, if the products are large enough to outweigh the pauses.
+    return 32 if is_plain and decoder.hidden > 2048 else 64
 
 
 def token_places(spans: Spans) -> Ints:
     """A `Place` for each token, with only as many blocks as the spans have."""
     count = int(spans.tokens.sum())
     places = np.empty((count, PLACE_FIELDS + spans.blocks.shape[1]), np.int32)
+    places[:, 3] = spans.token_adapters(count)
     if count == len(spans.starts) == spans.logits.sum():  # Most steps only decode.
         places[:, 0] = places[:, 1] = spans.starts
         places[:, 2] = np.arange(count)

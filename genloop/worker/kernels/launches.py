@@ -1,4 +1,4 @@
-"""The kernel launches of one step: an embedding, five for each layer, and the head."""
+"""The kernel launches of one step: an embedding, usually five for each layer, and the head."""
 
 import functools
 import itertools
@@ -10,18 +10,19 @@ import numpy as np
 
 from genloop.device.base import Array, Device
 from genloop.protocol.limits import Capacity
-from genloop.worker.kernels.decoder import BITS, Decoder, Layer, Linear
+from genloop.worker.kernels.decoder import BITS, Activation, Decoder, Layer, Linear, Lora
 from genloop.worker.kernels.tiling import WARP, choose_tiling
 
-Ending = Literal["QKV", "GATED", "RESIDUAL", "LOGITS"]
+Ending = Literal["QKV", "GATED", "RESIDUAL", "UPDATE", "LOGITS"]
+Staged = tuple[Array | None, int]
+"""A product's input, and how many of that product's weights a thread loads at once."""
 
-PLACE_FIELDS = 3
+PLACE_FIELDS = 4
 """The integers of a `Place` that come before its blocks."""
 _EMBED_THREADS = 256
-_ATTENTION_WARPS = 8
+_POST_NORM_THREADS = 512
+_LORA_THREADS = 512
 _MAX_SPLITS = 16
-_SPLIT_TILES = 16
-"""Merging splits takes a few microseconds, so each must have this many tiles of the context."""
 _NO_WINDOW = 2**30
 
 
@@ -61,11 +62,12 @@ class StepLaunches:
         self._stream = device.zeros((max_tokens, decoder.hidden), np.float32)
         self._squares = device.zeros((self._norms + 1, max_tokens), np.float64)
         widest = max(layer.qkv.outputs for layer in decoder.layers)
+        self._update = device.zeros((max_tokens, decoder.hidden), np.float32)
         self._qkv = device.zeros((max_tokens, widest), np.float32)
-        # Attention has at most this many blocks when it splits, each with up to 8 heads of 128.
-        self._split_results = device.zeros((2 * multiprocessors, 8 * 128, 4), np.float32)
+        # Attention has at most this many blocks when it splits, each with up to 1,024 channels.
+        self._split_results = device.zeros((2 * multiprocessors, 1024, 4), np.float32)
         self._arrivals = device.zeros((multiprocessors,), np.int32)
-        self._staged: dict[tuple[Ending, int, int], Array] = {}
+        self._staged: dict[tuple[str, int, int], Array] = {}
 
     def first(self, tokens: int, ids: Array, host_places: Array, place_width: int) -> Launch:
         """The only launch whose arguments change from step to step."""
@@ -73,14 +75,13 @@ class StepLaunches:
         source = self._source("embed", VOCABULARY=decoder.head.outputs, NORMS=self._norms)
         arguments = (
             *(ids, host_places, place_width, self._places),
-            *self._named(decoder.embedding, layer.attention_gain),
+            *self._named(decoder.embedding, decoder.embedding_scale, layer.attention_gain),
             *(self._stream, self._squares, *self._input_of(layer.qkv, "QKV")),
         )
         return Launch("embed", source, (tokens, 1, 1), _EMBED_THREADS, 0, arguments)
 
     def rest(self, tokens: int) -> list[Launch]:
         decoder = self._decoder
-        product = functools.partial(self._product, tokens)
         launches = []
         for index, (layer, after) in enumerate(itertools.pairwise([*decoder.layers, None])):
             assert layer
@@ -91,21 +92,50 @@ class StepLaunches:
                 next_gain, next_input = after.attention_gain, self._input_of(after.qkv, "QKV")
             else:
                 next_gain, next_input = decoder.final_gain, self._input_of(decoder.head, "LOGITS")
-            launches += [
-                product(layer.qkv, "QKV", before_attention, self._qkv),
-                self._attention(tokens, layer),
-                product(
-                    layer.attention_out,
-                    "RESIDUAL",
-                    before_attention,
-                    self._stream,
-                    mlp_input,
-                    layer.mlp_gain,
-                ),
-                product(layer.gate_and_value, "GATED", before_mlp, None, gated),
-                product(layer.mlp_out, "RESIDUAL", before_mlp, self._stream, next_input, next_gain),
-            ]
-        return [*launches, product(decoder.head, "LOGITS", self._squares[-1], self._logits)]
+            launches += self._product(tokens, layer.qkv, "QKV", before_attention, self._qkv)
+            launches.append(self._attention(tokens, layer))
+            launches += self._add_to_stream(
+                tokens,
+                layer.attention_out,
+                layer.post_attention_gain,
+                before_attention,
+                mlp_input,
+                layer.mlp_gain,
+            )
+            launches += self._product(
+                tokens,
+                layer.gate_and_value,
+                "GATED",
+                before_mlp,
+                None,
+                gated,
+                activation=layer.activation,
+            )
+            launches += self._add_to_stream(
+                tokens, layer.mlp_out, layer.post_mlp_gain, before_mlp, next_input, next_gain
+            )
+        return launches + self._product(
+            tokens, decoder.head, "LOGITS", self._squares[-1], self._logits
+        )
+
+    def _add_to_stream(
+        self,
+        tokens: int,
+        linear: Linear,
+        post_gain: str,
+        squares: Array,
+        next_input: Staged,
+        next_gain: str,
+    ) -> list[Launch]:
+        if not post_gain:
+            return self._product(
+                tokens, linear, "RESIDUAL", squares, self._stream, next_input, next_gain
+            )
+        gain, gain_after = self._named(post_gain, next_gain)
+        arguments = (self._update, gain, self._stream, squares, gain_after, *next_input)
+        source = self._source("post_norm")
+        norm = Launch("post_norm", source, (tokens, 1, 1), _POST_NORM_THREADS, 0, arguments)
+        return [*self._product(tokens, linear, "UPDATE", squares, self._update), norm]
 
     def _product(
         self,
@@ -114,10 +144,13 @@ class StepLaunches:
         ending: Ending,
         squares: Array,
         output: Array | None,
-        next_input: tuple[Array | None, int] = (None, 0),
+        next_input: Staged = (None, 0),
         next_gain: str = "",
-    ) -> Launch:
+        activation: Activation = "silu",
+    ) -> list[Launch]:
+        """The product, after the first half of its LoRA update if it has one."""
         tiling = choose_tiling(linear, self._max_tokens, self._multiprocessors)
+        lora = linear.lora
         source = self._source(
             "formats",
             "product",
@@ -128,23 +161,40 @@ class StepLaunches:
             FP8=int(linear.format == "fp8"),
             GROUP=linear.group or linear.inputs,
             ZERO_POINTS=int(bool(linear.zero_points)),
+            RANK=lora.rank if lora else 0,
+            GELU=int(activation == "gelu_tanh"),
             **{name.upper(): value for name, value in tiling._asdict().items()},
         )
-        staged, _ = self._input_of(linear, ending)
+        staged, _ = self._input_of(linear, "RESIDUAL" if ending == "UPDATE" else ending)
+        launches: list[Launch] = []
+        lora_b = lora_input = None
+        if lora:
+            lora_b, lora_input = self._tensors[lora.b], self._staging("LORA", lora.rank, 8)
+            launches.append(self._lora(tokens, lora, linear.inputs, staged, lora_input))
         arguments = (
             *self._named(linear.weights, linear.scales, linear.zero_points, linear.bias),
-            *(staged, tokens, squares, output, self._places, self._tensors[next_gain], *next_input),
+            *(staged, lora_b, lora_input, tokens, squares, output, self._places),
+            *(self._tensors[next_gain], *next_input),
         )
         grid = (-(-linear.outputs // tiling.rows), 1, 1)
         shared_bytes = tiling.shared_bytes(self._max_tokens)
-        return Launch("product", source, grid, tiling.threads, shared_bytes, arguments)
+        return [*launches, Launch("product", source, grid, tiling.threads, shared_bytes, arguments)]
+
+    def _lora(self, tokens: int, lora: Lora, inputs: int, staged: Array, result: Array) -> Launch:
+        source = self._source("lora", INPUTS=inputs, RANK=lora.rank)
+        arguments = (*self._named(lora.a, lora.own_ranks), staged, tokens, self._places, result)
+        grid = (lora.rank // 16, -(-tokens // 8), 1)
+        return Launch("lora", source, grid, _LORA_THREADS, 0, arguments)
 
     def _attention(self, tokens: int, layer: Layer) -> Launch:
         sizes = layer.attention
+        # A larger head needs twice the registers. And merging splits takes a few microseconds, so
+        # each must have enough of the context's tiles.
+        warps, split_tiles = (8, 16) if sizes.head_size <= 128 else (4, 4)
         source = self._source(
             "attention",
-            WARPS=_ATTENTION_WARPS,
-            SPLIT_TILES=_SPLIT_TILES,
+            WARPS=warps,
+            SPLIT_TILES=split_tiles,
             BLOCK_SIZE=self._block_size,
             HEADS=sizes.heads,
             KV_HEADS=sizes.kv_heads,
@@ -163,16 +213,19 @@ class StepLaunches:
             *self._input_of(layer.attention_out, "RESIDUAL"),
         )
         grid = (splits, groups, tokens)
-        return Launch("attention", source, grid, WARP * _ATTENTION_WARPS, 0, arguments)
+        return Launch("attention", source, grid, WARP * warps, 0, arguments)
 
-    def _input_of(self, linear: Linear, ending: Ending) -> tuple[Array, int]:
-        """A product's `Staged` input. Products of one shape share it, and its padding stays 0."""
+    def _input_of(self, linear: Linear, ending: Ending) -> Staged:
         per_load = linear.weights_per_load
-        key = (ending, linear.inputs, per_load)
+        return self._staging(ending, linear.inputs, per_load), per_load
+
+    def _staging(self, use: str, inputs: int, per_load: int) -> Array:
+        """Products of one kind and shape share a buffer, so its padding stays 0."""
+        key = (use, inputs, per_load)
         if key not in self._staged:
-            columns = linear.inputs + -linear.inputs % (4 * per_load)
+            columns = inputs + -inputs % (4 * per_load)
             self._staged[key] = self._device.zeros((self._max_tokens * columns,), np.uint16)
-        return self._staged[key], per_load
+        return self._staged[key]
 
     def _named(self, *names: str) -> list[Array | None]:
         return [self._tensors[name] for name in names]

@@ -12,16 +12,18 @@ from typing import Any, NamedTuple
 import onnx
 from google.protobuf.message import DecodeError
 
+from genloop.protocol import adapters
 from genloop.worker.kernels.decoder import (
+    Activation,
     Attention,
     Decoder,
     Format,
     Layer,
     Linear,
+    Lora,
     NotCoveredError,
 )
 
-_MAX_HEAD_SIZE = 128
 _LAYOUT = ["span_offsets", "span_starts", "block_table"]
 _BITS: dict[int, Format] = {4: "int4", 8: "int8"}
 
@@ -31,6 +33,12 @@ class _Node(NamedTuple):
     """Those after the first, padded with empty names."""
     outputs: Sequence[str]
     attributes: dict[str, Any]
+
+
+class _LoraNodes(NamedTuple):
+    shrink: onnx.NodeProto
+    mask: onnx.NodeProto
+    expand: onnx.NodeProto
 
 
 def read_covered(path: Path) -> tuple[onnx.ModelProto, Decoder]:
@@ -50,9 +58,25 @@ def _require(condition: object, otherwise: str) -> None:
         raise NotCoveredError(otherwise)
 
 
+def _without_lora(
+    nodes: Sequence[onnx.NodeProto],
+) -> tuple[dict[str, _LoraNodes], list[onnx.NodeProto]]:
+    """The nodes of each LoRA update, by the value that it is added to, and all the other nodes."""
+    producers = {node.output[0]: node for node in nodes}
+    updates, taken = {}, set()
+    for node in nodes:
+        select = producers.get(node.input[0]) if node.op_type == "Gemm" else None
+        if select and select.op_type == "Where":
+            mask, shrink = (producers[name] for name in select.input[:2])
+            updates[node.input[2]] = _LoraNodes(shrink, mask, node)
+            taken |= {each.output[0] for each in (shrink, mask, select, node)}
+    return updates, [node for node in nodes if node.output[0] not in taken]
+
+
 class _Matcher:
     def __init__(self, graph: onnx.GraphProto) -> None:
-        self._nodes = deque(graph.node)
+        self._updates, base_nodes = _without_lora(graph.node)
+        self._nodes = deque(base_nodes)
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         self._epsilons: set[float] = set()
         self._value = ""
@@ -65,6 +89,8 @@ class _Matcher:
         _require(
             self._take("Gather").inputs[0] == "input_ids", "it does not start with an embedding"
         )
+        scale = self._tensor(self._take("Mul").inputs[0]) if self._next_is("Mul") else None
+        _require(not (scale and scale.dims), "its embedding is scaled by channel")
         self._stream = self._value
         gain = self._note_norm(self._take("SimplifiedLayerNormalization", ["epsilon"]), 0)
         layers = []
@@ -75,12 +101,14 @@ class _Matcher:
         head = self._linear()
         if self._next_is("Cast"):
             self._take("Cast", ["to"])
+        _require(not (self._updates or head.lora), "it has LoRA outside its layers' products")
         _require(self._value == "logits", "it changes the logits after its head")
         _require(len(self._epsilons) == 1, "its norms differ in epsilon")
         return Decoder(
             is_bf16=self._tensor(embedding).data_type == onnx.TensorProto.BFLOAT16,
             epsilon=self._epsilons.pop(),
             embedding=embedding,
+            embedding_scale=scale.name if scale else "",
             layers=tuple(layers),
             final_gain=gain,
             head=head,
@@ -96,7 +124,9 @@ class _Matcher:
         _require(is_plain and attributes.get("do_rotary"), "its attention is of another kind")
         heads, kv_heads = attributes["num_heads"], attributes["kv_num_heads"]
         head_size = qkv.outputs // (heads + 2 * kv_heads)
-        _require(head_size <= _MAX_HEAD_SIZE, f"its heads are larger than {_MAX_HEAD_SIZE}")
+        # A block's shared memory holds no more.
+        fits = head_size <= 128 or (head_size <= 256 and heads <= 4 * kv_heads)
+        _require(fits, f"it has {heads // kv_heads} heads of {head_size} for each key head")
         attention = Attention(
             heads=heads,
             kv_heads=kv_heads,
@@ -107,9 +137,11 @@ class _Matcher:
         )
         window = attributes.get("local_window_size", -1)
         attention_out = self._linear()
+        post_attention_gain = self._post_norm()
         mlp_gain = self._add_and_norm()
         gate_and_value = self._linear()
-        self._take("SwiGLU", arity=1)
+        activation = self._gated()
+        mlp_out = self._linear()
         return Layer(
             attention_gain=attention_gain,
             qkv=qkv,
@@ -122,10 +154,28 @@ class _Matcher:
             value_cache=value_cache,
             window=window if window > 0 else None,
             attention_out=attention_out,
+            post_attention_gain=post_attention_gain,
             mlp_gain=mlp_gain,
             gate_and_value=gate_and_value,
-            mlp_out=self._linear(),
+            activation=activation,
+            mlp_out=mlp_out,
+            post_mlp_gain=self._post_norm(),
         )
+
+    def _gated(self) -> Activation:
+        if not self._next_is("Split"):
+            self._take("SwiGLU", arity=1)
+            return "silu"
+        _, value = self._take("Split", ["axis"]).outputs
+        self._take("FastGelu", arity=1)
+        _require(self._take("Mul").inputs[0] == value, "its gate multiplies something else")
+        return "gelu_tanh"
+
+    def _post_norm(self) -> str:
+        operator = "SimplifiedLayerNormalization"
+        if not self._next_is(operator):
+            return ""
+        return self._note_norm(self._take(operator, ["epsilon"]), 0)
 
     def _add_and_norm(self) -> str:
         node = self._take("SkipSimplifiedLayerNormalization", ["epsilon"], arity=3)
@@ -138,6 +188,7 @@ class _Matcher:
         return str(self._tensor(node.inputs[gain_index]).name)
 
     def _linear(self) -> Linear:
+        x = self._value
         if self._next_is("MatMulNBits"):
             fields = self._integer_matrix()
         elif self._next_is("MatMulBlockQuantizedFp8Weight"):
@@ -149,6 +200,9 @@ class _Matcher:
             fields = {"outputs": outputs, "inputs": inputs, "weights": weights, "bias": bias}
         if self._next_is("Add") and not fields.get("bias"):
             fields["bias"] = self._tensor(self._take("Add").inputs[0]).name
+        if self._value in self._updates:
+            _require("format" not in fields, "it has LoRA on quantized weights")
+            fields["lora"] = self._lora(x)
         linear = Linear(**fields)
         sizes = (linear.inputs, linear.group)
         _require(
@@ -156,6 +210,16 @@ class _Matcher:
             f"a matrix's width or group is no multiple of {linear.weights_per_load}",
         )
         return linear
+
+    def _lora(self, x: str) -> Lora:
+        shrink, mask, expand = self._updates.pop(self._value)
+        is_plain = (
+            shrink.op_type == "Gemm" and shrink.input[0] == x and mask.input[1] == adapters.INPUT
+        )
+        _require(is_plain, "it has LoRA of another kind")
+        self._value = expand.output[0]
+        a = self._tensor(shrink.input[1])
+        return Lora(rank=a.dims[0], a=a.name, b=expand.input[1], own_ranks=mask.input[0])
 
     def _integer_matrix(self) -> dict[str, Any]:
         known = ["K", "N", "bits", "block_size", "accuracy_level"]

@@ -10,8 +10,9 @@
 
 enum Ending {
   QKV,       // Norm, and store as floats.
-  GATED,     // Norm, SiLU of the gate times the value, and stage. A tile has 8 rows of each.
+  GATED,     // Norm, the activated gate times the value, and stage. A tile has 8 rows of each.
   RESIDUAL,  // Add to the residual stream, and stage that for the next norm.
+  UPDATE,    // Store as floats, for post_norm.cu.
   LOGITS,    // Norm, and store as fp16.
 };
 
@@ -34,6 +35,12 @@ constexpr int TURN_LOADS = DEPTH * PIECES * OCTETS;
 constexpr int AHEAD = TURN_LOADS < INPUTS_AHEAD ? TURN_LOADS : INPUTS_AHEAD;
 static_assert(TURN_LOADS % AHEAD == 0, "the ring of loads is in the same place at every turn");
 
+// With LoRA, the adapters' B matrices are RANK more columns, and lora.cu has made their input.
+constexpr int LORA_TURNS = (RANK + 32 * COLUMN_WARPS - 1) / (32 * COLUMN_WARPS);
+
+// GELU's tanh form is a sigmoid too.
+__device__ float activate(float x) { return x / (1 + __expf(GELU ? -1.5957691f * (x + 0.044715f * x * x * x) : -x)); }
+
 // The matrix's row behind row g of the block's tile, or with `half` 1, behind row g + 8.
 __device__ int matrix_row(int tile, int half, int g) {
   const int first = blockIdx.x * BLOCK_OUTPUTS + tile * TILE_OUTPUTS;
@@ -44,8 +51,8 @@ __device__ int matrix_row(int tile, int half, int g) {
 // `squares` is the row of the latest norm. `output` is the residual stream, for that ending.
 extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void product(
     const unsigned char* weights, const void* scales, const unsigned char* zero_points, const Half* bias,
-    const uint4* input, int tokens, double* squares, void* output, const Place* places,
-    const Half* next_gain, Half* staged_values, int next_weights_per_load) {
+    const uint4* input, const Half* lora_b, const uint4* lora_input, int tokens, double* squares, void* output,
+    const Place* places, const Half* next_gain, Half* staged_values, int next_weights_per_load) {
   extern __shared__ float shared[];
   const auto partial_sums = (float (*)[TOKENS][PADDED_ROWS])shared;  // One for each column warp.
   let_next_kernel_start();
@@ -66,6 +73,14 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void product(
 #pragma unroll
   for (int depth = 0; depth < DEPTH; ++depth) load_weights(depth, column_warp * DEPTH + depth);
 
+  uint4 lora_weights[LORA_TURNS + 1][TILES][2];
+#pragma unroll
+  for (int i = 0; i < LORA_TURNS * TILES * 2; ++i) {
+    const int turn = i / 2 / TILES, tile = i / 2 % TILES, rank = 32 * (turn * COLUMN_WARPS + column_warp) + 8 * t;
+    const Half* row = lora_b + matrix_row(first_tile + tile, i % 2, g) * RANK;
+    lora_weights[turn][tile][i % 2] = rank < RANK ? load_once(row + rank) : uint4{};
+  }
+
   // What the ending needs is loaded now too, so that the ending waits for nothing.
   const int own = threadIdx.x % BLOCK_OUTPUTS, first_token = threadIdx.x / BLOCK_OUTPUTS;
   const int out = blockIdx.x * BLOCK_OUTPUTS + own, safe_out = min(out, OUTPUTS - 1);
@@ -74,6 +89,16 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void product(
   const Half gain = ENDING == RESIDUAL ? next_gain[safe_out] : 0;
 
   wait_for_earlier_kernels();
+  float sums[TILES][OCTETS][4] = {};
+#pragma unroll
+  for (int i = 0; i < LORA_TURNS * OCTETS; ++i) {
+    const int turn = i / OCTETS, octet = i % OCTETS, step = turn * COLUMN_WARPS + column_warp;
+    const uint4 b = 32 * step < RANK ? lora_input[(step * OCTETS + octet) * WARP + lane] : uint4{};
+#pragma unroll
+    for (int tile = 0; tile < TILES; ++tile)
+      multiply_piece(sums[tile][octet], lora_weights[turn][tile][0], lora_weights[turn][tile][1], b);
+  }
+
   uint4 ring[AHEAD];
   const auto load_input = [&](int first_step, int index) {
     const bool exists = first_step + index / (PIECES * OCTETS) < STEPS && index % OCTETS * 8 + g < tokens;
@@ -99,7 +124,6 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void product(
   Known known[OWN_TOKENS];
   known[0] = load_known(first_token);
 
-  float sums[TILES][OCTETS][4] = {};
 #pragma unroll 1
   for (int first_step = column_warp * DEPTH; first_step < STEPS; first_step += ROUND_STEPS) {
 #pragma unroll
@@ -117,11 +141,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void product(
           const int index = (depth * PIECES + piece) * OCTETS + octet, later = index + AHEAD;
           const uint4 b = ring[index % AHEAD];
 #pragma unroll
-          for (int tile = 0; tile < TILES; ++tile) {
-            const uint4 upper = a[tile][0], lower = a[tile][1];
-            mma(sums[tile][octet], upper.x, lower.x, upper.y, lower.y, b.x, b.y);
-            mma(sums[tile][octet], upper.z, lower.z, upper.w, lower.w, b.z, b.w);
-          }
+          for (int tile = 0; tile < TILES; ++tile) multiply_piece(sums[tile][octet], a[tile][0], a[tile][1], b);
           if (later < TURN_LOADS) ring[index % AHEAD] = load_input(first_step, later);
           else if (STEPS > ROUND_STEPS) ring[index % AHEAD] = load_input(first_step + ROUND_STEPS, later - TURN_LOADS);
         }
@@ -163,11 +183,10 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void product(
       staged.store(token, out, value * staging_scale(known[i].squares) * widen(gain));
       if (own % 16 == 0) atomicAdd(&squares[TOKENS + token], double(tile_squares));
     } else if (is_real) {
-      const float scale = inverse_rms(known[i].squares) / staging_scale(known[i].earlier_squares);
+      const float scale = ENDING == UPDATE ? 1 : inverse_rms(known[i].squares) / staging_scale(known[i].earlier_squares);
       const float value = total(row) * scale + widen(own_bias);
-      if (ENDING == QKV) ((float*)output)[token * OUTPUTS + out] = value;
-      if (ENDING == GATED)
-        staged.store(token, out, value / (1 + __expf(-value)) * (total(row + 8) * scale + widen(value_bias)));
+      if (ENDING == QKV || ENDING == UPDATE) ((float*)output)[token * OUTPUTS + out] = value;
+      if (ENDING == GATED) staged.store(token, out, activate(value) * (total(row + 8) * scale + widen(value_bias)));
       if (ENDING == LOGITS && known[i].logit_row >= 0)
         ((Half*)output)[known[i].logit_row * OUTPUTS + out] = to_fp16(value);
     }

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from genloop.worker.kernels.decoder import BITS, Decoder, Layer, Linear
+from genloop.worker.kernels.decoder import BITS, Activation, Decoder, Layer, Linear
 
 Floats = NDArray[np.float64]
 Tensors = Mapping[str, NDArray[Any]]
@@ -18,30 +18,48 @@ def step(
     ids: NDArray[np.int32],
     positions: NDArray[np.int32],
     blocks: NDArray[np.int32],
+    adapters: NDArray[np.int32],
 ) -> Floats:
     """Every token's logits. `blocks` has a row for each token, and the caches are updated."""
     stream = tensors[decoder.embedding][ids].astype(np.float64)
 
-    def normed(gain: str) -> Floats:
-        return rms_norm(stream, tensors[gain], decoder.epsilon)
+    if decoder.embedding_scale:
+        stream *= tensors[decoder.embedding_scale].astype(float)
+
+    def normed(x: Floats, gain: str) -> Floats:
+        return rms_norm(x, tensors[gain], decoder.epsilon) if gain else x
+
+    def times(linear: Linear, x: Floats) -> Floats:
+        return product(linear, tensors, x, adapters)
 
     for layer in decoder.layers:
-        qkv = product(layer.qkv, tensors, normed(layer.attention_gain))
+        qkv = times(layer.qkv, normed(stream, layer.attention_gain))
         attended = attention(layer, tensors, qkv, positions, blocks)
-        stream += product(layer.attention_out, tensors, attended)
-        both = product(layer.gate_and_value, tensors, normed(layer.mlp_gain))
-        gate, value = np.split(both, 2, axis=1)
-        stream += product(layer.mlp_out, tensors, gate / (1 + np.exp(-gate)) * value)
-    return product(decoder.head, tensors, normed(decoder.final_gain))
+        stream += normed(times(layer.attention_out, attended), layer.post_attention_gain)
+        gate, value = np.split(times(layer.gate_and_value, normed(stream, layer.mlp_gain)), 2, 1)
+        gated = activate(gate, layer.activation) * value
+        stream += normed(times(layer.mlp_out, gated), layer.post_mlp_gain)
+    return times(decoder.head, normed(stream, decoder.final_gain))
+
+
+def activate(x: Floats, kind: Activation) -> Floats:
+    if kind == "silu":
+        return x / (1 + np.exp(-x))
+    return np.asarray(x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))))
 
 
 def rms_norm(x: Floats, gain: NDArray[Any], epsilon: float) -> Floats:
     return np.asarray(x / np.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * gain.astype(float))
 
 
-def product(linear: Linear, tensors: Tensors, x: Floats) -> Floats:
-    bias = tensors[linear.bias].astype(float) if linear.bias else 0
-    return x @ dequantized(linear, tensors).T + bias
+def product(linear: Linear, tensors: Tensors, x: Floats, adapters: NDArray[np.int32]) -> Floats:
+    result = x @ dequantized(linear, tensors).T
+    if linear.bias:
+        result += tensors[linear.bias].astype(float)
+    if linear.lora:
+        a, b = (tensors[name].astype(float) for name in (linear.lora.a, linear.lora.b))
+        result += (x @ a.T * tensors[linear.lora.own_ranks][adapters]) @ b.T
+    return result
 
 
 def dequantized(linear: Linear, tensors: Tensors) -> Floats:

@@ -41,6 +41,8 @@ def choose_tiling(linear: Linear, tokens: int, multiprocessors: int) -> Tiling:
     # With more tokens, reading the input costs as much as the weights, unless tiles share it.
     elif tokens <= 32:
         tiling = Tiling(2, 1, 4, 2, 4, inputs_ahead=4)
+    elif is_half:
+        tiling = Tiling(1, 2, 4, 2, 2, 8) if has_many_rows else Tiling(1, 1, 8, 2, 2, 4)
     elif has_many_rows:
         tiling = Tiling(2, 2, 4, 1, 1, inputs_ahead=8)
     else:

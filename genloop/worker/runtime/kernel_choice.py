@@ -88,7 +88,9 @@ def _largest_error(
 
     def spans(rows: int, start: int, tokens: int) -> Spans:
         columns = np.array([[start], [tokens], [2]], np.int32).repeat(rows, axis=1)
-        return Spans(*columns, np.tile(blocks, (rows, 1)))  # type: ignore[call-arg]
+        last_adapter = np.full(rows, len(capacity.adapters), np.int32)
+        starts, counts, logits = columns
+        return Spans(starts, counts, logits, np.tile(blocks, (rows, 1)), adapters=last_adapter)
 
     expected = to_host(run_graph(ids, spans(1, 0, length))).astype(np.float32)
     errors = []
