@@ -25,6 +25,7 @@ from tests.support.experts import save_with_experts
 from tests.support.families import save_variant
 from tests.support.oracle import Oracle
 from tests.support.quantized import RECIPES, save_quantized
+from tests.unit.test_kernel_matching import check_reference
 from tests.unit.test_runtime import TOLERANCE, precision  # noqa: F401
 from tests.unit.test_sources import MAIN, NAME, OLD, hub  # noqa: F401
 
@@ -105,6 +106,15 @@ def check_adapters(checkpoint, saved, precision, quantization=None):  # noqa: F8
     folder = step_folder(checkpoint, target, **{name: each.adapter for name, each in saved.items()})
     tolerance = TOLERANCE[precision] + TOLERANCE.get(quantization, 0)
     check_mixed_batch(folder, [checkpoint, *(each.merged for each in saved.values())], tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("half", ["fp16", "bf16"])
+def test_adapters_share_a_batch_in_the_fused_kernels(tiny, tmp_path, caplog, half):
+    caplog.set_level("INFO", "genloop")
+    saved = {f"a{n}": save_adapter(tiny(), tmp_path / str(n), seed=n, r=4 + n) for n in range(3)}
+    check_adapters(tiny(), saved, half)
+    assert "The fused kernels run steps" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["llama", "llama3-tied-sharded", "qwen2", "gpt2"])
@@ -270,7 +280,14 @@ def test_each_adapter_needs_its_own_name(references, cause):
         Settings(lora=references)
 
 
-@pytest.mark.parametrize("targets", [ALL_LINEAR, ("lm_head",), ("embed_tokens",)])
+@pytest.mark.parametrize("targets", [ALL_LINEAR, ("q_proj", "down_proj")])
+def test_the_fused_kernels_read_the_adapters(tiny, tmp_path, targets):
+    first, second = (save_adapter(tiny(), tmp_path / str(n), targets, seed=n) for n in (1, 2))
+    folder = step_folder(tiny(), Target("cuda", "fp16"), a=first.adapter, b=second.adapter)
+    check_reference(folder / GRAPH_FILE, second.merged, 0.01, adapter=2)
+
+
+@pytest.mark.parametrize("targets", [("lm_head",), ("embed_tokens",)])
 def test_the_fused_kernels_never_run_a_graph_without_its_adapters(tiny, tmp_path, targets):
     target, adapter = Target("cuda", "fp16"), save_adapter(tiny(), tmp_path, targets).adapter
     read_covered(step_folder(tiny(), target) / GRAPH_FILE)

@@ -12,6 +12,7 @@ from genloop.protocol.manifest import StepManifest, Target, read_manifest
 from genloop.repository.cache import cached_export
 from genloop.worker.runtime.host import ExportedModel
 from tests.support.checkpoints import TINY, VOCABULARY
+from tests.support.families import save_variant
 from tests.support.oracle import Oracle
 
 # Of the logits' spread: the mean error allowed in each precision.
@@ -98,6 +99,16 @@ def test_the_fused_kernels_are_used_and_share_the_cache(tiny, caplog, half, quan
     assert "The fused kernels run steps of up to" in caplog.text
     for start, tokens in ((0, 3), (3, 20), (23, 1), (24, 4), (28, 30), (58, 1)):
         stepper.check((0, start, tokens, 1))
+
+
+@gpu
+def test_the_fused_kernels_run_gemma3(tmp_path, caplog):
+    caplog.set_level("INFO", "genloop")
+    save_variant("gemma3", tmp_path)
+    stepper = Stepper(tmp_path, "bf16", [200, 9])
+    assert "The fused kernels run steps of up to" in caplog.text
+    stepper.check((0, 0, 190, 1))
+    stepper.check((0, 190, 3, 3), (1, 0, 9, 1))
 
 
 @gpu

@@ -44,7 +44,7 @@ def step(
 
 def activate(x: Floats, kind: Activation) -> Floats:
     if kind == "silu":
-        return x / (1 + np.exp(-x))
+        return np.asarray(x / (1 + np.exp(-x)))
     return np.asarray(x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))))
 
 
@@ -118,4 +118,5 @@ def _rotated(x: Floats, cos: Floats, sin: Floats) -> Floats:
 
 
 def _nibbles(packed: NDArray[np.uint8]) -> NDArray[np.uint8]:
-    return np.stack([packed & 15, packed >> 4], axis=-1).reshape(len(packed), -1)
+    pairs: NDArray[np.uint8] = np.stack([packed & 15, packed >> 4], axis=-1)
+    return pairs.reshape(len(packed), -1)

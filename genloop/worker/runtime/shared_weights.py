@@ -24,7 +24,7 @@ class SharedWeights:
         self._weights: list[onnx.TensorProto] = []
         self.arrays: dict[str, Array] = {}
         """The bytes of each initializer, by name."""
-        constants = []
+        constants: list[onnx.TensorProto] = []
         for tensor in model.graph.initializer:
             self.arrays[tensor.name] = device.adopt(_read(tensor, folder))
             # Sizes must stay on the host, and a scalar is too small to matter.
