@@ -74,10 +74,11 @@ class Work:
         """No more cache than the work needs, since the contenders share one card."""
         if not self.on_gpu:
             return Limits(max_context=max(128, 2 * self.tokens))
-        tokens = 256 * -(-2 * self.tokens // 256) * 256
+        streams = max(self.levels)
+        tokens = streams * -(-2 * self.tokens // 256) * 256
         cache = 2 * tokens * cached_a_token(self.shape)
-        states = pool_rows(256, is_padded=True) * state_bytes(self.shape)
-        return Limits(max_streams=256, cache_memory=cache + states)
+        states = pool_rows(streams, is_padded=True) * state_bytes(self.shape)
+        return Limits(max_streams=streams, cache_memory=cache + states)
 
     @property
     def memory(self) -> int:

@@ -22,12 +22,13 @@ _STANDARD_STREAMS = 16
 
 def converted(work: Work) -> Iterator[Figures]:
     graph = write_genai_file(work.checkpoint, work.folder / "genai")
+    work = replace(work, only=(1, work.batch))
     said: list[str] = []
     served = Served(str(graph), Settings(limits=work.limits), work.device)
     with launch(served, Installation.find(), progress=said.append) as (server, _):
         if not any("converted to genloop's own graph" in line for line in said):
             raise RuntimeError(f"The file was not converted: {' '.join(said)}")
-        with Client(replace(work, only=(1, work.batch)), server.url, server.log) as client:
+        with Client(work, server.url, server.log) as client:
             yield from client.follow(client.levels())
 
 

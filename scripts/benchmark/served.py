@@ -62,9 +62,10 @@ def quantized(kind: Quantization, work: Work) -> Iterator[Figures]:
 def with_processor(work: Work) -> Iterator[Figures]:
     """The default placement, with a logits processor that adds one vector."""
     processor = f"{Path(__file__).with_name('add_vector.py')}:add_vector"
+    work = replace(work, only=(1, work.batch))
     with (
         serving(work, "processor", logits_processors=(processor,)) as server,
-        Client(replace(work, only=(1, work.batch)), server.url, server.log) as client,
+        Client(work, server.url, server.log) as client,
     ):
         yield from client.follow(client.levels())
 

@@ -10,6 +10,7 @@ from genloop.worker.kernels import reference
 from genloop.worker.kernels.decoder import NotCoveredError
 from genloop.worker.kernels.fused import token_places
 from genloop.worker.kernels.matching import read_covered
+from genloop.worker.runtime.shared_weights import read_bytes
 from genloop.worker.runtime.spans import Spans
 from tests.support.checkpoints import VOCABULARY
 from tests.support.families import save_variant
@@ -22,8 +23,11 @@ def graph_of(checkpoint, quantization=None):
 
 
 def check_reference(path, checkpoint, tolerance, adapter=0):
-    _, decoder = read_covered(path)
-    tensors = {t.name: onnx.numpy_helper.to_array(t) for t in onnx.load(path).graph.initializer}
+    model, decoder = read_covered(path)
+    tensors = {}
+    for tensor in model.graph.initializer:
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        tensors[tensor.name] = read_bytes(tensor, path.parent).view(dtype).reshape(tensor.dims)
     for layer in decoder.layers:
         for cache in (layer.key_cache, layer.value_cache):
             tensors[cache] = np.zeros((1, 256, layer.attention.kv_heads, layer.attention.head_size))

@@ -26,7 +26,7 @@ class SharedWeights:
         """The bytes of each initializer, by name."""
         constants: list[onnx.TensorProto] = []
         for tensor in model.graph.initializer:
-            self.arrays[tensor.name] = device.adopt(_read(tensor, folder))
+            self.arrays[tensor.name] = device.adopt(read_bytes(tensor, folder))
             # Sizes must stay on the host, and a scalar is too small to matter.
             is_weight = tensor.dims and tensor.data_type != onnx.TensorProto.INT64
             (self._weights if is_weight else constants).append(tensor)
@@ -45,7 +45,7 @@ class SharedWeights:
             binding.bind_input(weight.name, "cuda", self._gpu, weight.data_type, shape, pointer)
 
 
-def _read(weight: onnx.TensorProto, folder: Path) -> Array:
+def read_bytes(weight: onnx.TensorProto, folder: Path) -> Array:
     if not uses_external_data(weight):
         return np.frombuffer(weight.raw_data, np.uint8)
     place = ExternalDataInfo(weight)
