@@ -1,6 +1,7 @@
 """Runs the logits processors, between a step's forward pass and its sampler."""
 
 import logging
+import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -69,7 +70,8 @@ class ProcessorChain:
             try:
                 result = function(logits, rows)
             except BaseException as error:  # Not even sys.exit() may end the worker.
-                log.exception("The logits processor %s failed", name)
+                trace = traceback.format_exc().encode(errors="backslashreplace").decode()
+                log.error("The logits processor %s failed\n%s", name, trace)
                 raised = _printable(f"{type(error).__name__}: {error}")
                 raise ProcessorError(f"the logits processor {name} raised {raised}") from error
             logits = _as_logits(name, result, logits)
