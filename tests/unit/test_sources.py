@@ -22,6 +22,7 @@ from genloop.protocol.manifest import GRAPH_FILE, Target
 from genloop.protocol.settings import Settings
 from genloop.repository import cache, source
 from genloop.repository.fit import Destination
+from genloop.worker.runtime.shared_weights import read_bytes
 from tests.released.repositories import genloop as run
 from tests.support.checkpoints import altered
 from tests.support.quantized import RECIPES, save_quantized
@@ -128,8 +129,9 @@ def test_the_estimated_size_is_close_to_the_exports(tiny, tmp_path, name, device
     for kind in [None] if is_stored else [None, "int4", "int8"]:
         target = Target(device, quantization=kind)
         graph = cache.cached_export(str(checkpoint), target) / "genloop_step/1" / GRAPH_FILE
-        weights = onnx.load(graph).graph.initializer
-        size = sum(len(it.raw_data) for it in weights if not it.name.endswith(("cos", "sin")))
+        weights = onnx.load(graph, load_external_data=False).graph.initializer
+        kept = [each for each in weights if not each.name.endswith(("cos", "sin"))]
+        size = sum(len(read_bytes(each, graph.parent)) for each in kept)
         estimate = exported_size(headers, decoder, Weights(checkpoint).format, target)
         assert 0.95 * size < estimate < 1.01 * size
 
