@@ -12,6 +12,7 @@ import tritonclient.grpc as triton
 from genloop import Client
 from tests.released.repositories import ARCHIVE, RELEASE, genloop, recorded
 from tests.support.serving import infer, tensors
+from tests.unit.test_kernel_matching import check_reference
 
 COMPLETION, CHAT = recorded("answers")["completion"], recorded("answers")["chat"]
 GREEDY = {"temperature": 0, "max_tokens": len(COMPLETION["token_ids"])}
@@ -43,6 +44,11 @@ def test_each_export_gives_the_recorded_tokens(server, model):
     assert (completion.token_ids, completion.text) == (COMPLETION["token_ids"], COMPLETION["text"])
     assert (chat.token_ids, chat.text) == (CHAT["token_ids"], CHAT["text"])
     assert streamed == [COMPLETION["token_ids"]] * 4
+
+
+def test_the_fused_kernels_read_a_released_graph_rightly(released):
+    graph = released / "cuda/bls_step/1/model.onnx"
+    check_reference(graph, released / "checkpoints/main", tolerance=0.01)
 
 
 @pytest.mark.parametrize("model", ["drafted", "int8_drafted"])
