@@ -59,7 +59,7 @@ def deploy(
     _check_empty(directory)
     model = source.at_revision(model, revision)
     progress(f"Fetching {model}")
-    checkpoint = source.fetch(model, destination=Destination(target, directory))
+    checkpoint = source.fetch(model, destination=Destination(target, directory, settings=settings))
     progress(f"Exporting for {target.device}")
     directory.mkdir(parents=True, exist_ok=True)
     with reserved(directory, ["models"]), scratch_folder(directory) as scratch:

@@ -71,10 +71,8 @@ def export(
     if not settings.in_process:
         names += settings.step_names + settings.draft_names
     exports.check_destination(directory, names, overwrite)
-    destination = Destination(target, directory)
-    opened = checkpoint_to_export(
-        model, tokenizer, destination, dtype.precision, settings, progress
-    )
+    destination = Destination(target, directory, settings=settings)
+    opened = checkpoint_to_export(model, tokenizer, destination, dtype.precision, progress)
     with opened as (checkpoint, target):
         directory.mkdir(parents=True, exist_ok=True)
         with reserved(directory, names):

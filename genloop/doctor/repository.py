@@ -23,7 +23,8 @@ from genloop.protocol.manifest import (
 )
 from genloop.protocol.model_config import kinds_of, parameters_of, read_config
 from genloop.protocol.resolution import as_loaded, backend_of, called_graph, loaded_versions
-from genloop.repository.exports import VERSION, generation_models
+from genloop.protocol.settings import GENERATOR_FOLDER
+from genloop.repository.exports import VERSION, generation_models, step_only_models
 from genloop.text.tokenizer import Tokenizer
 
 _NO_TF32 = (
@@ -33,14 +34,16 @@ _NO_TF32 = (
 
 
 def check_repository(folder: Path) -> Iterator[Finding]:
-    models = generation_models(folder)
-    if not models:
+    models, step_only = generation_models(folder), step_only_models(folder)
+    if not (models or step_only):
         yield Finding("error", f"{folder} has no generation model. Add one with export or attach.")
     for name, step_names in models.items():
         for step_name in step_names:
             yield from _check_pair(folder / name, folder / step_name)
         if not step_names:
             yield checked(functools.partial(_describe_in_process, folder / name))
+    for name in step_only:
+        yield checked(functools.partial(_describe_step_only, folder / name))
     callers = Counter(step_name for step_names in models.values() for step_name in step_names)
     for step_name, count in callers.items():
         if count > 1 and (folder / step_name / VERSION / MANIFEST_FILE).exists():
@@ -53,6 +56,11 @@ def _describe_in_process(model: Path) -> str:
     if read_manifest(model / VERSION, GenerationManifest).callee:
         return f"{model.name} runs {graph.name} in process."
     return f"{model.name} runs its network in process: {_describe_own(graph.parent, model)}."
+
+
+def _describe_step_only(step: Path) -> str:
+    Tokenizer.load(step / VERSION / GENERATOR_FOLDER)
+    return f"{step.name} is for a Generator: {_describe_own(step / VERSION, step)}."
 
 
 def _check_pair(model: Path, step: Path) -> Iterator[Finding]:

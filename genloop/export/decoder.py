@@ -65,6 +65,8 @@ class Decoder:
     """The type that the config says to compute in, such as "bfloat16"."""
     overflows_fp16: bool = False
     """Whether the family's released models have activations too large for fp16."""
+    is_recurrent: bool = False
+    """Whether any layer keeps a recurrent state, which rules out some settings."""
     weights_file: str | None = None
     """The safetensors file or index that the config names in place of the usual ones."""
 

@@ -78,7 +78,6 @@ def checkpoint_to_export(
     tokenizer: str | None,
     destination: Destination,
     asked: Precision | None,
-    settings: Settings,
     progress: Progress,
 ) -> Iterator[tuple[Path, Target]]:
     """The checkpoint that `model` is or holds, and its target. `asked` is the user's --dtype."""
@@ -89,7 +88,7 @@ def checkpoint_to_export(
         progress(f"Fetching {model}")
         yield source.fetch(model, destination=destination), target
         return
-    path, gpu = Path(model).expanduser(), settings.gpus[0]
+    path, gpu = Path(model).expanduser(), destination.settings.gpus[0]
     progress(f"Reading {path}")
     has_gpu = gpu < gpu_count() and choose_device(progress, [gpu]) == "cuda"
     with routes.recovered_checkpoint(
@@ -128,8 +127,8 @@ def _write_models(folder: Path, served: Served, device: DeviceKind, progress: Pr
             cached_export(served.model, target, progress, memory), folder, settings, device
         )
         return
+    export = cached_export(served.model, target, progress, memory, settings)
     draft = cached_export(settings.draft_model, target, progress) if settings.draft_model else None
-    export = cached_export(served.model, target, progress, memory)
     export = with_adapters(export, settings, target, source.find_local(served.model), progress)
     exports.link_repository(export, folder, settings, draft)
 

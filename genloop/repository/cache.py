@@ -39,11 +39,16 @@ def exports_folder() -> Path:
 
 
 def cached_export(
-    model: str, target: Target, progress: Progress = lambda _: None, memory: int | None = None
+    model: str,
+    target: Target,
+    progress: Progress = lambda _: None,
+    memory: int | None = None,
+    served_with: Settings = Settings(),
 ) -> Path:
     """A repository for `model` under the default settings. A hit uses no network.
 
-    Weights that would take more than `memory` bytes are not exported.
+    Weights that would take more than `memory` bytes are not exported, and nor are those of a
+    model that could not be `served_with` those settings.
     """
     local = source.find_local(model)
     if local:
@@ -51,7 +56,7 @@ def cached_export(
         if not _damaged_file(export):
             return export
     progress(f"Fetching {model}")
-    destination = Destination(target, exports_folder(), room_remedy(), memory)
+    destination = Destination(target, exports_folder(), room_remedy(), memory, served_with)
     checkpoint = source.fetch(model, destination=destination)
     export = _place(checkpoint, target)
 

@@ -71,7 +71,7 @@ def _write_graphs(
         save_tokenizer(checkpoint, generation)
         with merged(fetch(settings.draft_model), folder, target) as whole:
             write_draft_model(whole, draft, target, progress)
-        check_same_tokens(generation, draft)
+        _check_draft(generation, draft, settings)
     write_export(checkpoint, generation, step, target, progress)
 
 
@@ -123,12 +123,7 @@ def export_repository(
         raise SetupError("--in-process runs ONNX Runtime, so it cannot go with --backend tensorrt.")
     if target.standard:
         settings.check_standard_graph()
-    old_step, old_draft = folder / settings.step_name, folder / settings.draft_name
-    if settings.in_process and old_step.exists():
-        raise SetupError(f"{old_step} would load the weights a second time. Remove it first.")
-    calls_draft = settings.draft_model and not settings.in_process
-    if not calls_draft and (old_draft / VERSION / MANIFEST_FILE).exists():
-        raise SetupError(f"{old_draft} would load, and never be called. Remove it first.")
+    _check_nothing_is_left_over(folder, settings)
     with staging(folder) as staged:
         write_models(checkpoint, staged, settings, target, progress)
         add_user_files(staged, settings)
@@ -140,7 +135,7 @@ def export_repository(
         elif bundle:
             bundle_packages(generation, target.device, "text")
             bundle_packages(step, target.device, "text", "graph")
-            if calls_draft:
+            if settings.draft_model:
                 bundle_packages(_draft_folder(staged, settings), target.device, "text", "graph")
 
 
@@ -155,6 +150,7 @@ def export_step_model(
 
     What the generation model would hold, its tokenizer and its settings, goes into the step model.
     """
+    _check_nothing_is_left_over(folder, settings)
     with staging(folder) as staged:
         write_models(checkpoint, staged, settings, target, progress)
         add_user_files(staged, settings)
@@ -163,6 +159,16 @@ def export_step_model(
         (generation.parent / CONFIG_FILE).rename(generation / CONFIG_FILE)
         generation.rename(step / GENERATOR_FOLDER)
         (staged / settings.name).rmdir()
+
+
+def _check_nothing_is_left_over(folder: Path, settings: Settings) -> None:
+    """Refuse to replace an export if one of its models would stay, and take memory for nothing."""
+    old_step, old_draft = folder / settings.step_name, folder / settings.draft_name
+    if settings.in_process and old_step.exists():
+        raise SetupError(f"{old_step} would load the weights a second time. Remove it first.")
+    calls_draft = settings.draft_model and not settings.in_process
+    if not calls_draft and (old_draft / VERSION / MANIFEST_FILE).exists():
+        raise SetupError(f"{old_draft} would load, and never be called. Remove it first.")
 
 
 def finish_tensorrt(folder: Path, settings: Settings) -> str | None:
@@ -192,7 +198,7 @@ def link_repository(
         _, weights = _version_folders(draft_export, Settings())
         draft = _draft_folder(folder, settings)
         _link_into(draft, weights.iterdir())
-        check_same_tokens(generation, draft)
+        _check_draft(generation, draft, settings)
     _write_configs(folder, settings)
 
 
@@ -210,6 +216,12 @@ def generation_models(folder: Path) -> dict[str, list[str]]:
         for name, given in parameters.items()
         if given.keys() & {"step_model", "step_file"}
     }
+
+
+def step_only_models(folder: Path) -> list[str]:
+    """The names of the step models that were exported alone, for a `Generator`."""
+    saved = folder.glob(f"[!.]*/{VERSION}/{GENERATOR_FOLDER}/{MANIFEST_FILE}")
+    return sorted(path.parents[2].name for path in saved)
 
 
 def _callees(parameters: Mapping[str, str]) -> list[str]:
@@ -250,7 +262,8 @@ def _write_configs(folder: Path, settings: Settings) -> None:
     generation, step = _version_folders(folder, settings)
     model = read_manifest(step, StepManifest)
     settings.limits.check_context(model.context)
-    _check_recurrent_models(folder, settings, model)
+    if model.state_tensors:
+        settings.check_recurrent_model()
     parameters = settings.limits.to_parameters() if settings.in_process else {}
     callee = read_manifest(generation, GenerationManifest).callee
     if callee:
@@ -275,12 +288,10 @@ def _write_configs(folder: Path, settings: Settings) -> None:
     (generation.parent / CONFIG_FILE).write_text(config)
 
 
-def _check_recurrent_models(folder: Path, settings: Settings, model: StepManifest) -> None:
-    if model.state_tensors:
-        settings.check_recurrent_model()
-    draft = _draft_folder(folder, settings)
-    if settings.draft_model and read_manifest(draft, StepManifest).state_tensors:
+def _check_draft(generation: Path, draft: Path, settings: Settings) -> None:
+    if read_manifest(draft, StepManifest).state_tensors:
         raise SetupError(f"{settings.draft_model} cannot draft, because {RECURRENT_LIMIT}.")
+    check_same_tokens(generation, draft)
 
 
 def _write_own_step_configs(folder: Path, settings: Settings, model: StepManifest) -> None:

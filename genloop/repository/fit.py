@@ -13,6 +13,7 @@ from rich.filesize import decimal
 from genloop.device.driver import gpu_count, total_memory
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import DeviceKind, Quantization, Target
+from genloop.protocol.settings import Settings
 
 _SMALLER: tuple[Quantization, ...] = ("int8", "int4")
 
@@ -32,6 +33,8 @@ class Destination:
     remedy: str = "Make room there, or write to another disk."
     memory: int | None = None
     """What one replica can have. None means that it may be served on another machine."""
+    settings: Settings = Settings()
+    """What it is to be served with."""
 
     def check_memory(self, size_for: Callable[[Target], int], may_quantize: bool) -> None:
         size, target = size_for(self.target), self.target

@@ -150,6 +150,8 @@ def _check_fit(folder: Path, destination: Destination, remote: "Snapshot | None"
         from genloop.export.size import exported_size, read_headers
 
     decoder, stored = read_decoder(folder), read_format(read_json(folder / "config.json"))
+    if decoder.is_recurrent:
+        destination.settings.check_recurrent_model()
     if stored:
         stored.check_target(destination.target)
     if remote:

@@ -3,6 +3,7 @@
 import pytest
 
 from genloop import SetupError
+from genloop.launcher.served import Served, make_repository
 from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import CacheTensor, StateTensor, StepManifest, Target
 from genloop.protocol.settings import Settings
@@ -82,6 +83,14 @@ def test_the_export_says_what_it_leaves_out(hybrid, tmp_path, caplog):
 def test_what_cannot_work_with_the_state_is_refused(hybrid, tmp_path, settings, target, cause):
     with pytest.raises(SetupError, match=cause):
         export_repository(hybrid(), tmp_path, settings, target)
+
+
+@pytest.mark.parametrize("settings", [Settings(speculate="ngram"), Settings(prefix_cache=True)])
+def test_serve_refuses_them_before_it_exports_any_weights(hybrid, tmp_path, monkeypatch, settings):
+    monkeypatch.setenv("GENLOOP_CACHE", str(tmp_path / "cache"))
+    with pytest.raises(SetupError, match=r"cannot be used.* recurrent"):
+        make_repository(tmp_path / "models", Served(str(hybrid()), settings), "cpu", print)
+    assert not list(tmp_path.rglob("*.onnx"))
 
 
 def test_a_recurrent_model_cannot_draft(hybrid, tiny, tmp_path):

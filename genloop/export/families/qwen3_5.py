@@ -41,6 +41,7 @@ def _describe(config: Any, mlp: llama.Block, mlp_size: int) -> Decoder:
         partial_rotary=True,
         mlp=mlp_size,
         gain_offset=1,
+        is_recurrent="linear_attention" in config.layer_types,
         biased=fields.biases(config) - {"mlp"},
     )
 
