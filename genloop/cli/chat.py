@@ -93,15 +93,23 @@ class _Conversation:
             return
 
     def _stream(self, turns: list[tuple[str, str]], question: str) -> str:
+        """Show the reply, and return its answer. The reasoning goes to standard error."""
         messages = list(self._opening)
         for asked, answered in turns:
             messages += [{"role": "user", "content": asked}]
             messages += [{"role": "assistant", "content": answered}]
         messages.append({"role": "user", "content": question})
         answer, note = "", None
+        is_reasoning = False
         try:
             with self._client.stream_chat(messages, **self._options) as stream:
                 for chunk in stream:
+                    if chunk.reasoning_content:
+                        is_reasoning = True
+                        console.print(chunk.reasoning_content, style="dim", end="")
+                    if chunk.text and is_reasoning:
+                        is_reasoning = False
+                        console.line(2)
                     answer += chunk.text
                     print(visible(chunk.text), end="", flush=True)
             if chunk.finish_reason is FinishReason.LENGTH:
@@ -111,6 +119,8 @@ class _Conversation:
                 raise
             note = "Stopped."
         finally:
+            if is_reasoning:
+                console.line()
             if answer:
                 print(flush=True)
         if note:
