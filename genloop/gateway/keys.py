@@ -6,6 +6,7 @@ another server's name for an option, or a feature that genloop lacks.
 """
 
 import difflib
+import functools
 import logging
 import reprlib
 import threading
@@ -121,6 +122,8 @@ _ROUTE_KEYS = frozenset(
     )
 )
 _BODY_KEYS = _OPTIONS | _ROUTE_KEYS
+# `reasoning_effort` is left out, since other servers' `reasoning_format` is a near miss of it.
+_REAL_KEYS = _BODY_KEYS | {"tools", "tool_choice", "parallel_tool_calls"}
 
 
 class UnknownKeys:
@@ -131,7 +134,7 @@ class UnknownKeys:
         self._lock = threading.Lock()
 
     def known_part(
-        self, body: dict[str, Any], real_keys: Collection[str] = _BODY_KEYS
+        self, body: dict[str, Any], real_keys: Collection[str] = _REAL_KEYS
     ) -> dict[str, Any]:
         """The body without its nulls and the keys that can be ignored.
 
@@ -156,13 +159,12 @@ class UnknownKeys:
         """Refuse `key` if it is a near miss of a real one, and otherwise log it."""
         key = key[:_LONGEST_KEY]
         name = prefix + key
-        if name in self._logged:
-            return
-        meant = _near_miss(key, real_keys)
+        # Routes have different keys, so what one has ignored may be a near miss on another.
+        meant = _near_miss(key, frozenset(real_keys))
         if meant:
             raise InvalidRequestError(f"{name!r} is not an option; did you mean {meant}?")
         with self._lock:
-            if len(self._logged) < MAX_LOGGED_KEYS:
+            if name not in self._logged and len(self._logged) < MAX_LOGGED_KEYS:
                 self._logged.add(name)
                 log.warning("The gateway ignores the unknown request key %a.", name)
                 if len(self._logged) == MAX_LOGGED_KEYS:
@@ -174,7 +176,8 @@ def check_key_count(name: str, fields: dict[str, Any]) -> None:
         raise InvalidRequestError(f"{name} has {len(fields)} keys; the limit is {MAX_KEYS}")
 
 
-def _near_miss(key: str, real_keys: Collection[str]) -> str | None:
+@functools.lru_cache(maxsize=1024)
+def _near_miss(key: str, real_keys: frozenset[str]) -> str | None:
     key = key.strip().lower()
     if key.endswith("_id") and key.removesuffix("_id") in real_keys:
         return None  # A label such as `prompt_id` only looks like the key that it is named for.
