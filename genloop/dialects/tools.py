@@ -38,7 +38,9 @@ def parse_tools(given: object, choice: object) -> tuple[tuple[Tool, ...], ToolCh
             "type": "allowed_tools",
             "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(allowed)},
         }:
-            return _allowed(tools, allowed), mode
+            place = "tool_choice.allowed_tools.tools"
+            names = {_tool(f"{place}[{index}]", tool).name for index, tool in enumerate(allowed)}
+            return allowed_tools(tools, names), mode
     raise InvalidRequestError(
         'tool_choice must be auto, none, required or {"type": "function", "function": {"name": '
         f'"..."}}}}, not {reprlib.repr(choice)}'
@@ -100,8 +102,8 @@ def _tool(name: str, tool: object) -> Tool:
     )
 
 
-def _allowed(tools: tuple[Tool, ...], allowed: list[object]) -> tuple[Tool, ...]:
-    names = {_tool(f"tool_choice.allowed_tools.tools[{i}]", t).name for i, t in enumerate(allowed)}
+def allowed_tools(tools: tuple[Tool, ...], names: set[str]) -> tuple[Tool, ...]:
+    """The tools that a `tool_choice` of the type `allowed_tools` leaves."""
     unknown = names - {tool.name for tool in tools}
     if unknown:
         raise InvalidRequestError(f"tool_choice names {min(unknown)!r:.80}, which is not in tools")

@@ -25,9 +25,12 @@ class Task:
     """One for each prompt."""
     n: int
     stop: tuple[str, ...]
-    stream: bool
     keys: frozenset[str]
     """The keys of the body, so that an error can name the one at fault."""
+    prompt_logprobs: int | None = None
+    """As the client has asked, for the answer's field of that name."""
+    echoed_logprobs: int | None = None
+    """The option `logprobs`, if it covers the echoed prompt too."""
 
     def choose_adapter(self, name: str) -> None:
         """For a request whose `model` names a LoRA adapter."""
@@ -37,11 +40,6 @@ class Task:
         parameters = json.dumps(given | {"lora_name": name})
         for question in self.questions:
             question.inputs["sampling_parameters"] = [parameters]
-
-    prompt_logprobs: int | None = None
-    """As the client has asked, for the answer's field of that name."""
-    echoed_logprobs: int | None = None
-    """The option `logprobs`, if it covers the echoed prompt too."""
 
 
 def build_task(
@@ -86,7 +84,6 @@ def build_task(
         questions=[question.with_prompt(prompt) for prompt in prompts],
         n=checked.n,
         stop=checked.stop,
-        stream=stream,
         keys=keys,
         prompt_logprobs=checked.prompt_logprobs,
         echoed_logprobs=echoed_logprobs,

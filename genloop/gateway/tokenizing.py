@@ -39,7 +39,7 @@ class Tokens(WholeAnswer):
         }
         question = task.questions[0].with_prompt(asking)
         question.n = 1
-        super().__init__(replace(task, questions=[question], n=1, stream=False))
+        super().__init__(replace(task, questions=[question], n=1))
         self._json = ""
 
     def keep_chunk(self, index: int, chunk: Chunk) -> None:

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import math
+import urllib.error
 
 import pydantic
 import pytest
@@ -168,6 +170,14 @@ def test_what_it_cannot_do_is_refused_by_name(api, body, param, cause):
     with pytest.raises(openai.BadRequestError, match=cause) as refusal:
         api.responses.create(**ASK, stream=True, extra_body=body)
     assert refusal.value.param == param
+
+
+def test_a_body_that_could_not_be_repeated_as_json_is_refused(routes):
+    tool = {"type": "function", "name": "a", "parameters": {"maximum": math.inf}}
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        events_of(f"{routes}/v1/responses", {"input": "Hi", "tools": [tool]})
+    with refusal.value as response:
+        assert (response.code, b"NaN or Infinity" in response.read()) == (400, True)
 
 
 def test_no_response_can_be_fetched(api):

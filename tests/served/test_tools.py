@@ -7,6 +7,7 @@ import pydantic
 import pytest
 
 from genloop import AsyncClient, Client, FinishReason
+from genloop.cli.chat import _Conversation
 from genloop.gateway.hosting import run_gateway
 from genloop.launcher.endpoints import listen
 from tests.served.test_gateway import connect, openai
@@ -189,6 +190,32 @@ def test_a_guard_reads_reasoning_and_arguments(api):
             choices = [each.choices[0] for each in (answer if stream else [answer])]
             last = choices[-1].delta if stream else choices[-1].message
             assert (last.content, choices[-1].finish_reason) == ("[removed]", "stop")
+
+
+def test_a_call_that_a_guard_has_cut_is_an_incomplete_item(api):
+    text = HERMES.call + HERMES.call.replace("rich", "123456")
+    tools = [{"type": "function", "name": "weather", "parameters": WEATHER}]
+    response = api.responses.create(
+        model="guard", input="Hi", tools=tools, extra_body={"vllm_xargs": script(text)}
+    )
+    # How much has been sent before the cut depends on how many tokens came together.
+    for call in (item for item in response.output if item.type == "function_call"):
+        assert call.status == ("completed" if call.arguments.endswith("}") else "incomplete")
+    assert response.output_text == "[removed]"
+
+
+def test_the_chat_command_shows_reasoning_apart_from_the_answer(server, capsys):
+    options = {"extra_args": script("<think>Hm\x1b[2J [b]so</think>Yes")}
+    with Client(server.url, model="thinker") as client:
+        _Conversation(client, None, options).take("Hi")
+    assert capsys.readouterr() == ("Yes\n", "Hm\\x1b[2J [b]so\n\n")
+
+
+def test_a_misspelled_key_is_refused_though_another_route_has_ignored_it(api):
+    body = {"model": "genloop", "tokens": [1], "tool_choise": "required"}
+    assert api.post(str(api.base_url.join("/detokenize")), body=body, cast_to=object)["prompt"]
+    with pytest.raises(openai.BadRequestError, match="did you mean tool_choice"):
+        api.chat.completions.create(**saying("", extra_body={"tool_choise": "required"}))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """A chat's events as a response object, or as the events that build one."""
 
 import itertools
+import json
 import secrets
 import time
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from genloop.gateway.events import ChatEvent
 from genloop.gateway.requests import Task
 from genloop.gateway.tokenizing import TokenCount
 from genloop.protocol.errors import InvalidRequestError
+from genloop.text.replies.reply import from_json
 
 # A response repeats these keys of its request, or has their defaults.
 _REPEATED: Json = {
@@ -56,9 +58,11 @@ class _Response:
             head[key] = default if body.get(key) is None else body[key]
         # The tools may be large and are sent three times, so they are encoded once, ahead.
         try:
-            self._head = to_json(head)[:-1]
+            self._head = json.dumps(head, separators=(",", ":"), allow_nan=False)[:-1]
         except RecursionError:
             raise InvalidRequestError("the body is nested too deeply") from None
+        except ValueError:
+            raise InvalidRequestError("the body holds NaN or Infinity, which JSON lacks") from None
 
     def read(self, events: list[ChatEvent]) -> list[Change]:
         changes = self._blocks.read(events)
@@ -97,7 +101,7 @@ class _Response:
 
     def item(self, block: Block, is_new: bool = False) -> Json:
         """The output item of a block, or with `is_new` that item as it is before any delta."""
-        ending = "completed" if block.is_whole else "incomplete"
+        ending = "completed" if not is_new and _is_complete(block) else "incomplete"
         item: Json = {"id": self.item_id(block), "status": "in_progress" if is_new else ending}
         if block.kind == "call":
             call = {"type": "function_call", "call_id": block.call_id, "name": block.tool_name}
@@ -116,6 +120,11 @@ class _Response:
             "output_tokens_details": {"reasoning_tokens": round(self._reasoning_tokens)},
             "total_tokens": usage.prompt_tokens + usage.output_tokens,
         }
+
+
+def _is_complete(block: Block) -> bool:
+    """A guard's cut ends a call by going on to text, and then only the arguments show it."""
+    return block.is_whole and (block.kind != "call" or from_json(block.text) is not ...)
 
 
 def _part(block: Block, text: str) -> Json:

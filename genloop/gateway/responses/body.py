@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from genloop.dialects.tools import allowed_tools
 from genloop.gateway.answers import Answer
 from genloop.gateway.chat import ChatRequest, chat_task
 from genloop.gateway.history import History
@@ -172,21 +173,14 @@ def _joined(content: str | list[_Text]) -> str:
 
 
 def _tools(given: _Body) -> tuple[tuple[Tool, ...], ToolChoice]:
-    offered = given.tools
-    choice: ToolChoice
+    tools = tuple(
+        Tool(name=f.name, description=f.description, parameters=f.parameters, strict=bool(f.strict))
+        for f in given.tools
+    )
     match given.tool_choice:
         case _Function(name):
-            choice = NamedTool(name)
+            return tools, NamedTool(name)
         case _AllowedTools(allowed, mode):
-            names = {function.name for function in allowed}
-            if names - {function.name for function in offered}:
-                raise InvalidRequestError("tool_choice allows a function that is not in tools")
-            offered = tuple(function for function in offered if function.name in names)
-            choice = mode
+            return allowed_tools(tools, {function.name for function in allowed}), mode
         case _:
-            choice = given.tool_choice
-    tools = (
-        Tool(name=f.name, description=f.description, parameters=f.parameters, strict=bool(f.strict))
-        for f in offered
-    )
-    return tuple(tools), choice
+            return tools, given.tool_choice
