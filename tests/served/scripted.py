@@ -8,8 +8,8 @@ from typer.testing import CliRunner
 
 from genloop.cli import app
 from tests.support.checkpoints import save_tiny
-from tests.support.processors import STEER
-from tests.support.replies import FAMILIES, SCRIPT, marked_tokenizer
+from tests.support.processors import SCRIPT, STEER
+from tests.support.replies import FAMILIES, marked_tokenizer
 from tests.support.serving import logged_errors, serve_repository
 
 HERMES = FAMILIES["hermes"]

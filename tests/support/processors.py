@@ -8,6 +8,9 @@ import numpy as np
 _EXAMPLE = Path(__file__).parents[2] / "model_repository/watermark.py"
 WATERMARK = f"{_EXAMPLE}:watermark"
 STEER = f"{__file__}:steer"
+SCRIPT = f"{__file__}:follow_script"
+# This is the END_ID of checkpoints.py. A server cannot import anything from `tests`.
+_END_ID = 257
 
 
 def watermark_score(token_ids):
@@ -45,3 +48,13 @@ def steer(logits, rows):
             logits[index, next_token(prompt, output, asked["key"])] = 1000
     # A new array, of another type and in another order.
     return rows.xp.asfortranarray(logits.astype(np.float64))
+
+
+def follow_script(logits, rows):
+    """A logits processor. The model writes its `script` of token ids, where a grammar lets it."""
+    for index, row in enumerate(rows):
+        if "script" in row.extra_args:
+            script = row.extra_args["script"]
+            position = len(row.output_token_ids)
+            logits[index, script[position] if position < len(script) else _END_ID] = 1000
+    return logits

@@ -1,4 +1,4 @@
-"""Each family's way of writing reasoning and calls, and a way to script a model's answer."""
+"""Each family's way of writing reasoning and calls, and a tokenizer that has their marks."""
 
 import json
 from typing import NamedTuple
@@ -8,9 +8,7 @@ import tokenizers
 from genloop.protocol.chat import ArgumentsDelta, ReasoningDelta, TextDelta, ToolCallStart
 from genloop.protocol.request import FinishReason
 from genloop.text.replies.tags import TagReader
-from tests.support.checkpoints import END_ID, byte_tokenizer
-
-SCRIPT = f"{__file__}:follow_script"
+from tests.support.checkpoints import byte_tokenizer
 
 WEATHER = {
     "type": "object",
@@ -136,13 +134,3 @@ def parts_of(pieces, reason=FinishReason.STOP):
         if isinstance(start, ToolCallStart)
     ]
     return Parts(joined(ReasoningDelta), joined(TextDelta), calls, reader.finish_reason(reason))
-
-
-def follow_script(logits, rows):
-    """A logits processor. The model writes its `script` of token ids, where a grammar lets it."""
-    for index, row in enumerate(rows):
-        if "script" in row.extra_args:
-            script = row.extra_args["script"]
-            position = len(row.output_token_ids)
-            logits[index, script[position] if position < len(script) else END_ID] = 1000
-    return logits
