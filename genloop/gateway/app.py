@@ -123,7 +123,7 @@ class Gateway:
             if isinstance(name, str) and not self._catalog.is_model(name):
                 answer.task.choose_adapter(name)
         except InvalidRequestError as error:
-            return name, as_api_error(error, body)
+            return name, as_api_error(error, {key for key in body if body[key] is not None})
         return name, answer
 
     def _authorize(self, request: Request) -> None:

@@ -15,11 +15,18 @@ from genloop.protocol.errors import (
 _TENSORS = re.compile(r"^(text_input|input_ids)\b")
 _STRUCTURE = re.compile(r"\bstructured_outputs(\.json)?")
 _TOO_LONG = re.compile(r"(prompt|messages|input) has \d+ (tokens|characters|bytes)")
+_MAX_TOKENS = re.compile(r"(^|(?<=must not exceed ))max_tokens")
 # A body that has the first key knows the second by the third.
 _OTHER_NAMES = (
     ("input", re.compile(r"^messages(?= )"), "input"),
     ("text", re.compile(r"^response_format"), "text.format"),
+    ("output_format", re.compile(r"^response_format"), "output_format"),
     ("output_config", re.compile(r"^response_format"), "output_config.format"),
+    ("output_config", re.compile(r"^reasoning_effort"), "output_config.effort"),
+    ("reasoning", re.compile(r"^reasoning_effort"), "reasoning.effort"),
+    ("stop_sequences", re.compile(r"(^|(?<=strings in ))stop(?= )"), "stop_sequences"),
+    ("max_output_tokens", _MAX_TOKENS, "max_output_tokens"),
+    ("max_completion_tokens", _MAX_TOKENS, "max_completion_tokens"),
     ("tokens", re.compile(r"^prompt"), "tokens"),
 )
 
@@ -46,9 +53,10 @@ def as_api_error(error: GenloopError | ApiError, keys: Collection[str] = ()) -> 
     if "structured_outputs" not in keys:
         message = _STRUCTURE.sub("response_format", message)
     for key, ours, theirs in _OTHER_NAMES:
-        found = ours.match(message) if key in keys else None
-        if found and found[0] not in keys:
-            message = theirs + message[found.end() :]
+        found = ours.search(message) if key in keys else None
+        # A newer name for the limit on tokens overrides `max_tokens`, if the body has both.
+        if found and (found[0] not in keys or ours is _MAX_TOKENS):
+            message = message[: found.start()] + theirs + message[found.end() :]
     if isinstance(error, InvalidRequestError):
         first = re.split(r"\W", message.lstrip("'"))[0]
         param = first if first in keys else None

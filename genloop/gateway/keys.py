@@ -122,8 +122,9 @@ _ROUTE_KEYS = frozenset(
     )
 )
 _BODY_KEYS = _OPTIONS | _ROUTE_KEYS
-# `reasoning_effort` is left out, since other servers' `reasoning_format` is a near miss of it.
-_REAL_KEYS = _BODY_KEYS | {"tools", "tool_choice", "parallel_tool_calls"}
+_REAL_KEYS = _BODY_KEYS | {"tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"}
+# These are other servers' keys, which only look like a misspelling of one of ours.
+_LOOKALIKES = frozenset(("reasoning_format",))
 
 
 class UnknownKeys:
@@ -179,6 +180,8 @@ def check_key_count(name: str, fields: dict[str, Any]) -> None:
 @functools.lru_cache(maxsize=1024)
 def _near_miss(key: str, real_keys: frozenset[str]) -> str | None:
     key = key.strip().lower()
+    if key in _LOOKALIKES:
+        return None
     if key.endswith("_id") and key.removesuffix("_id") in real_keys:
         return None  # A label such as `prompt_id` only looks like the key that it is named for.
     # Two swapped letters in a short key, as in `sede`, fall below any useful cutoff.

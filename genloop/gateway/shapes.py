@@ -58,11 +58,24 @@ def read_body(
         elif unknown.known_part({key: value}, _OPTIONS.union(shape.__struct_fields__)):
             raise InvalidRequestError(f"{key} is not a key of this route")
     try:
-        return msgspec.convert(own, shape), given
+        parsed = msgspec.convert(own, shape)
     except msgspec.ValidationError as error:
         raise InvalidRequestError(_explained(str(error), supported)) from None
     except UnicodeError:
         raise InvalidRequestError("the body holds half of a surrogate pair") from None
+    for key, value in own.items():
+        _check_inner_keys(key, value, getattr(parsed, key), unknown)
+    return parsed, given
+
+
+def _check_inner_keys(name: str, given: Any, parsed: object, unknown: UnknownKeys) -> None:
+    """An object of options, such as `reasoning`, has the body's own rule for an unknown key."""
+    if isinstance(parsed, msgspec.Struct):
+        check_key_count(name, given)
+        known = {*parsed.__struct_fields__, "type"}
+        for key, value in given.items():
+            if key not in known and value is not None:
+                unknown.ignore(key, known, f"{name}.")
 
 
 def _explained(message: str, supported: Mapping[str, str]) -> str:

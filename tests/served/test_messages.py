@@ -204,6 +204,11 @@ def said(role, **block):
         ({"tools": [WEATHER], "tool_choice": {"type": "tool"}}, "needs a name"),
         ({"mcp_servers": [{}]}, "no built-in tools"),
         ({"stop_sequence": ["a"]}, "did you mean stop_sequences"),
+        ({"stop_sequences": ["a"] * 100}, "strings in stop_sequences is 100"),
+        ({"stop_sequences": ["a"] * 5000}, "stop_sequences has 5000"),
+        ({"output_config": {"effort": "hgih"}}, "output_config.effort must be one of"),
+        ({"output_config": {"efort": "high"}}, "output_config.efort.*did you mean effort"),
+        ({"output_format": {"type": "json_schema"}}, "output_format must have"),
         ({"temperature": -1}, "temperature must be"),
     ],
 )
