@@ -12,6 +12,7 @@ from genloop.gateway.hosting import run_gateway
 from genloop.launcher.endpoints import listen
 from tests.served.test_gateway import connect, openai
 from tests.support.replies import ARGUMENTS, FAMILIES, WEATHER, marked_tokenizer
+from tests.support.routes import events_of
 
 HI = [{"role": "user", "content": "Hi"}]
 TOOLS = [
@@ -20,6 +21,8 @@ TOOLS = [
 ]
 HERMES = FAMILIES["hermes"]
 TOKENIZER = marked_tokenizer()
+# The guard cuts this call. It is long, so that its start is sent even if many tokens come together.
+CUT_CALL = HERMES.call.replace("rich", "a" * 250 + "123456")
 
 
 class Forecast(pydantic.BaseModel):
@@ -177,31 +180,60 @@ def test_reasoning_effort_reaches_the_template(api):
     assert medium - plain == len("medium")
 
 
+def test_a_misspelled_reasoning_effort_is_told_from_another_servers_key(api):
+    assert api.chat.completions.create(**saying("", extra_body={"reasoning_format": "parsed"}))
+    with pytest.raises(openai.BadRequestError, match="did you mean reasoning_effort"):
+        api.chat.completions.create(**saying("", extra_body={"reasoning_efort": "low"}))
+
+
 def test_a_guard_reads_reasoning_and_arguments(api):
     def guarded(text):
         return both_ways(api, saying(text, model="guard", tools=TOOLS))
 
     assert decoded(guarded(HERMES.thought + HERMES.call)[2]) == [("weather", ARGUMENTS)]
-    for text in ("<think>It is 123456.", HERMES.call.replace("rich", "123456")):
-        for stream in (False, True):
-            answer = api.chat.completions.create(
-                **saying(text, model="guard", tools=TOOLS, stream=stream)
-            )
-            choices = [each.choices[0] for each in (answer if stream else [answer])]
-            last = choices[-1].delta if stream else choices[-1].message
-            assert (last.content, choices[-1].finish_reason) == ("[removed]", "stop")
+    for stream in (False, True):
+        answer = api.chat.completions.create(
+            **saying("<think>It is 123456.", model="guard", tools=TOOLS, stream=stream)
+        )
+        choices = [each.choices[0] for each in (answer if stream else [answer])]
+        last = choices[-1].delta if stream else choices[-1].message
+        assert (last.content, choices[-1].finish_reason) == ("[removed]", "stop")
+    [whole] = api.chat.completions.create(**saying(CUT_CALL, model="guard", tools=TOOLS)).choices
+    assert summary(whole) == ("", "[removed]", [], "stop")
 
 
-def test_a_call_that_a_guard_has_cut_is_an_incomplete_item(api):
-    text = HERMES.call + HERMES.call.replace("rich", "123456")
+def test_a_call_that_a_guard_has_cut_is_cut_short_for_every_client(api, server):
+    arguments = saying(CUT_CALL, model="guard", tools=TOOLS)
+    [whole] = api.chat.completions.create(**arguments, logprobs=True).choices
+    *_, last = api.chat.completions.create(**arguments, stream=True)
+    _, content, [(_, partial)], reason = summary(whole)
+    assert (content, reason, last.choices[0].finish_reason) == ("[removed]", "length", "length")
+    assert partial.startswith('{"city"')
+
+    body = {"model": "guard", "vllm_xargs": script(CUT_CALL)}
     tools = [{"type": "function", "name": "weather", "parameters": WEATHER}]
-    response = api.responses.create(
-        model="guard", input="Hi", tools=tools, extra_body={"vllm_xargs": script(text)}
-    )
-    # How much has been sent before the cut depends on how many tokens came together.
-    for call in (item for item in response.output if item.type == "function_call"):
-        assert call.status == ("completed" if call.arguments.endswith("}") else "incomplete")
+    response = api.responses.create(input="Hi", tools=tools, extra_body=body)
+    assert (response.status, response.output[0].status) == ("incomplete", "incomplete")
     assert response.output_text == "[removed]"
+
+    body |= {"messages": HI, "tools": [{"name": "weather", "input_schema": WEATHER}]}
+    *_, ending, _ = events_of(str(api.base_url.join("messages")), body)
+    assert ending["delta"]["stop_reason"] == "max_tokens"
+
+    with Client(server.url, model="guard") as client:
+        *_, chunk = client.stream_chat(HI, tools=TOOLS, extra_args=script(CUT_CALL))
+    assert chunk.finish_reason is FinishReason.LENGTH
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")  # The SDK's /v1/completions.
+def test_the_guard_does_not_cut_an_echoed_prompt(api):
+    prompt = "Call 1234567, or 123"
+    for given in (prompt, TOKENIZER.encode(prompt).ids):
+        scoring = {"prompt": given, "echo": True, "logprobs": 1, "max_tokens": 0}
+        guarded, direct = (api.completions.create(model=m, **scoring) for m in ("guard", "genloop"))
+        assert guarded.choices[0].to_dict() == direct.choices[0].to_dict()
+    scoring |= {"max_tokens": 9, "extra_body": {"vllm_xargs": script("999")}}
+    assert api.completions.create(model="guard", **scoring).choices[0].text.endswith("[removed]")
 
 
 def test_the_chat_command_shows_reasoning_apart_from_the_answer(server, capsys):
@@ -229,6 +261,7 @@ def test_a_misspelled_key_is_refused_though_another_route_has_ignored_it(api):
         ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "'x'"),
         ({"tools": TOOLS, "tool_choice": "any"}, "must be auto, none, required"),
         ({"reasoning_effort": "lots"}, "must be one of none"),
+        ({"max_completion_tokens": -1}, "max_completion_tokens must be"),
         ({"tools": TOOLS, "messages": [{"role": "assistant", "tool_calls": [1]}]}, "a function"),
         (
             {"tools": [{"function": {"name": "a", "strict": True, "parameters": {"$ref": "#/b"}}}]},

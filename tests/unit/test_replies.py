@@ -145,6 +145,14 @@ def test_any_text_gives_one_result_however_it_is_cut(name, has_tokens):
         "".join([whole.reasoning, whole.text, *map("".join, whole.calls)]).encode()
 
 
+@pytest.mark.parametrize(
+    ("arguments", "reason"), [("", "length"), ('{"a": "}', "length"), ('{"a": 1}', "stop")]
+)
+def test_a_guards_cut_is_a_length_finish_only_inside_a_call(arguments, reason):
+    parts = parts_of(f"\x1e@now\x1e({{}}\x1e@now\x1e({arguments}\x1e=[removed]")
+    assert parts == ("", "[removed]", [("now", "{}"), ("now", arguments)], reason)
+
+
 @each_family
 def test_a_call_that_is_cut_short_is_a_length_finish(name):
     family = FAMILIES[name]

@@ -4,6 +4,7 @@ The parts travel in `text_output`, so a guard reads reasoning and arguments as i
 and its config needs no further tensor. A reply that is all answer has no tags.
 """
 
+import json
 import secrets
 
 from genloop.protocol.chat import (
@@ -61,7 +62,8 @@ class TagReader:
         self._kind = TEXT
         self._is_in_tag = False
         self._name = ""
-        self._calls = 0
+        self._arguments: list[list[str]] = []
+        """For each call, the pieces of its arguments."""
         self._ending = ""
 
     def read(self, text: str) -> list[ReplyPart]:
@@ -87,15 +89,19 @@ class TagReader:
         """Why the reply ended, given why its sequence did."""
         if reason is not FinishReason.STOP:
             return reason
-        endings = {CALLED: FinishReason.TOOL_CALLS, CUT_SHORT: FinishReason.LENGTH}
-        return endings.get(self._ending, reason)
+        if self._ending:
+            return FinishReason.TOOL_CALLS if self._ending == CALLED else FinishReason.LENGTH
+        # A guard's cut drops the ending, so only the arguments show whether it fell inside a call.
+        are_whole = all(_is_json("".join(pieces)) for pieces in self._arguments)
+        return reason if are_whole else FinishReason.LENGTH
 
     def _read_sign(self, sign: str, parts: list[ReplyPart]) -> None:
         if sign in (CALLED, CUT_SHORT):
             self._ending = sign
         elif sign == ARGUMENTS and self._kind == NAME:
-            parts.append(ToolCallStart(self._calls, f"call_{secrets.token_hex(12)}", self._name))
-            self._calls += 1
+            call_id = f"call_{secrets.token_hex(12)}"
+            parts.append(ToolCallStart(len(self._arguments), call_id, self._name))
+            self._arguments.append([])
             self._name = ""
             self._kind = sign
         elif sign in (TEXT, REASONING, NAME, STOP_STRING):
@@ -110,8 +116,17 @@ class TagReader:
         elif self._kind == REASONING:
             parts.append(ReasoningDelta(text))
         elif self._kind == ARGUMENTS:
-            parts.append(ArgumentsDelta(self._calls - 1, text))
+            parts.append(ArgumentsDelta(len(self._arguments) - 1, text))
+            self._arguments[-1].append(text)
         elif self._kind == NAME:
             self._name += text
         else:
             self.stop_string = (self.stop_string or "") + text
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
