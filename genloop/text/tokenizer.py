@@ -71,7 +71,6 @@ class Tokenizer:
         self.generation_config = generation_config
         """The checkpoint's generation_config.json. An older export lacks it."""
         self.template = (template or ChatTemplate()).bind(backend)
-        self.render = self.template.render
         self.text_of = functools.lru_cache(maxsize=1 << 16)(self._text_of)
         self._anchor = self.encode("a", add_special_tokens=False)
 

@@ -62,7 +62,7 @@ def both(folder, template, added=(), **config):
 
 def check_ids(ours, theirs, messages, **variables):
     ids = ours.encode(
-        ours.render(Chat(parse_messages(messages), variables)), add_special_tokens=False
+        ours.template.render(Chat(parse_messages(messages), variables)), add_special_tokens=False
     )
     defaults = {"add_generation_prompt": not variables.get("continue_final_message")}
     assert ids == theirs.apply_chat_template(messages, return_dict=False, **defaults | variables)
@@ -89,7 +89,7 @@ def test_named_templates_are_chosen_as_in_transformers(tmp_path):
     for variables in ({}, {"tools": [{"name": "f"}]}, {"tools": []}, {"chat_template": "rag"}):
         check_ids(ours, theirs, MESSAGES, **variables)
     with pytest.raises(InvalidRequestError, match="templates: default, rag, tool_use"):
-        ours.render(Chat(MESSAGES, {"chat_template": "{{ 1 }}"}))
+        ours.template.render(Chat(MESSAGES, {"chat_template": "{{ 1 }}"}))
 
 
 @pytest.mark.parametrize("template", [TEMPLATE, THINKER], ids=["trimming", "verbatim"])

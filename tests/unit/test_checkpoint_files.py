@@ -52,7 +52,7 @@ def check_tokenizer(checkpoint, tmp_path):
         assert ours.encode(text) == ids
         assert ours.decode(ids, skip_special=True) == theirs.decode(ids, skip_special_tokens=True)
     rendered = theirs.apply_chat_template(MESSAGES, tokenize=False, add_generation_prompt=True)
-    assert ours.render(Chat(MESSAGES)) == rendered
+    assert ours.template.render(Chat(MESSAGES)) == rendered
 
 
 def with_start_token():

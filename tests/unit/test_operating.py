@@ -132,7 +132,7 @@ def test_a_served_template_leaves_the_cached_export_alone(tiny, tmp_path):
     prompts = []
     for name, settings in (("own", Settings(chat_template=str(file))), ("plain", Settings())):
         make_repository(tmp_path / name, Served(str(tiny()), settings), "cpu", print)
-        prompts.append(Tokenizer.load(tmp_path / name / "genloop/1").render(Chat(HI)))
+        prompts.append(Tokenizer.load(tmp_path / name / "genloop/1").template.render(Chat(HI)))
     assert prompts[0] == RENDERED
     assert "[user] Hé" in prompts[1]
 

@@ -102,9 +102,9 @@ class Source:
                 return found[0] if found else ""
             yield
 
-    def through(self, markers: tuple[str, ...], sink: Sink, trims: bool = False) -> Reading[str]:
+    def through(self, markers: tuple[str, ...], sink: Sink) -> Reading[str]:
         """Like `up_to`, but the marker is read too."""
-        marker = yield from self.up_to(markers, sink, trims)
+        marker = yield from self.up_to(markers, sink)
         self.take(self.unread.index(marker) + len(marker))
         return marker
 
