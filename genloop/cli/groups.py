@@ -29,7 +29,10 @@ class Only:
 
 
 class Without(Only):
-    """In `Annotated[Settings, Without("name")]`, leaves these fields at their defaults."""
+    """In `Annotated[Settings, Without("name")]`, leaves these fields at their defaults.
+
+    They may also be fields of a group within the group.
+    """
 
     def keeps(self, name: str) -> bool:
         return name not in self.names
@@ -64,6 +67,12 @@ def _is_group(annotation: Any) -> bool:
     return dataclasses.is_dataclass(_split(annotation)[0])
 
 
+def _inner_type(annotation: Any, field: dataclasses.Field[Any]) -> Any:
+    """The type of a group's field. An inner group leaves out what the outer one does."""
+    left_out = [mark for mark in _split(annotation)[1:] if isinstance(mark, Without)]
+    return Annotated[field.type, *left_out] if left_out and _is_group(field.type) else field.type
+
+
 def _offered_fields(annotation: Any) -> Iterator[dataclasses.Field[Any]]:
     """The fields of a group that the command line can set."""
     group, *selections = _split(annotation)
@@ -81,7 +90,7 @@ def _flags(annotation: Any) -> Iterator[inspect.Parameter]:
         if setting:
             yield _flag_of_setting(field.name, setting, field.default)
         elif _is_group(field.type):
-            yield from _flags(field.type)
+            yield from _flags(_inner_type(annotation, field))
         else:
             yield _parameter(field.name, field.type, field.default)
 
@@ -113,7 +122,7 @@ def _value(name: str, annotation: Any, given: Mapping[str, Any]) -> Any:
         return given[name]
     values = {}
     for field in _offered_fields(annotation):
-        value = _value(field.name, field.type, given)
+        value = _value(field.name, _inner_type(annotation, field), given)
         setting = setting_of(field)
         if setting and setting.repeated_flag:
             value = setting.parse_items(setting.repeated_flag, value or ())

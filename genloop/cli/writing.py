@@ -18,6 +18,7 @@ from genloop.protocol.settings import Settings
 from genloop.repository import exports, source
 from genloop.repository.attach import attach as attach_model
 from genloop.repository.fit import Destination
+from genloop.repository.merging import check_base
 from genloop.repository.scratch import reserved
 from genloop.repository.user_files import check_user_files
 
@@ -32,6 +33,7 @@ AttachSettings = Annotated[
         "draft_tokens",
         "prefix_cache",
         "step_latency",
+        "fused_kernels",
     ),
 ]
 
@@ -74,6 +76,7 @@ def export(
     destination = Destination(target, directory, settings=settings)
     opened = checkpoint_to_export(model, tokenizer, destination, dtype.precision, progress)
     with opened as (checkpoint, target):
+        check_base(checkpoint, destination)
         directory.mkdir(parents=True, exist_ok=True)
         with reserved(directory, names):
             # Check again, because another export may have finished during the download.

@@ -8,6 +8,8 @@ from genloop.protocol.adapters import CONFIG_FILE, adapter_sources
 from genloop.protocol.errors import SetupError
 from genloop.protocol.settings import Settings
 from genloop.repository import source
+from genloop.repository.merging import base_name
+from genloop.repository.scratch import is_scratch_folder
 
 if TYPE_CHECKING:
     from genloop.export.lora.adapter import Adapter
@@ -41,9 +43,12 @@ def add_adapters(step: Path, adapters: dict[str, "Adapter"], checkpoint: Path | 
 
 def warn_of_other_bases(adapters: dict[str, "Adapter"], checkpoint: Path) -> None:
     """Shapes cannot tell a model from its own fine-tunes, and only the names hint at that."""
+    if is_scratch_folder(checkpoint):
+        return  # It holds an ONNX file's weights, and has no name to go by.
+    own_names = f"{checkpoint} {base_name(checkpoint)}".lower()
     for name, adapter in adapters.items():
         base = adapter.config.base_model_name_or_path
-        if PurePath(base).name.lower() not in str(checkpoint).lower():
+        if PurePath(base).name.lower() not in own_names:
             log.warning(
                 "The adapter %s was trained on %a. If that is not this model, its answers will "
                 "be poor.",

@@ -58,6 +58,7 @@ def cached_export(
     progress(f"Fetching {model}")
     destination = Destination(target, exports_folder(), room_remedy(), memory, served_with)
     checkpoint = source.fetch(model, destination=destination)
+    merging.check_base(checkpoint, destination)
     export = _place(checkpoint, target)
 
     def write(folder: Path) -> None:

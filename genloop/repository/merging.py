@@ -4,26 +4,46 @@ import contextlib
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from genloop.protocol.adapters import CONFIG_FILE
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import Target
 from genloop.repository import source
+from genloop.repository.fit import Destination
 from genloop.repository.scratch import scratch_folder
+
+if TYPE_CHECKING:
+    from genloop.export.lora.config import AdapterConfig
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
+def base_name(folder: Path) -> str:
+    """What an adapter's config calls its base. It is empty if the folder is no adapter."""
+    if source.is_adapter(folder):
+        # A config that cannot be read is refused when the adapter is.
+        with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+            name = json.loads((folder / CONFIG_FILE).read_bytes())["base_model_name_or_path"]
+            return name if isinstance(name, str) else ""
+    return ""
+
+
 def local_base(folder: Path) -> Path | None:
     """The folder on this machine that an adapter's config gives as its base, if it gives one."""
-    if not source.is_adapter(folder):
-        return None
-    # A config that cannot be read is refused when the adapter is.
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
-        name = json.loads((folder / CONFIG_FILE).read_bytes())["base_model_name_or_path"]
+    name = base_name(folder)
+    with contextlib.suppress(OSError, ValueError):
         if name and Path(name).expanduser().is_dir():
             return Path(name).expanduser().resolve()
     return None
+
+
+def check_base(folder: Path, destination: Destination) -> None:
+    """If `folder` is an adapter, refuse a base that does not suit the destination."""
+    if source.is_adapter(folder):
+        with source.needs_export_extra():
+            from genloop.export.lora.adapter import read_adapter
+        source.fetch(_find_base(folder, read_adapter(folder).config), destination=destination)
 
 
 @contextlib.contextmanager
@@ -38,10 +58,7 @@ def merged(folder: Path, scratch_parent: Path, target: Target) -> Iterator[Path]
         from genloop.export.lora.merge import write_merged
 
     adapter = read_adapter(folder)
-    config = adapter.config
-    base = local_base(folder)
-    if not base:
-        base = _fetch_base(folder, config.base_model_name_or_path, config.revision)
+    base = source.fetch(_find_base(folder, adapter.config))
     if source.is_adapter(base):
         raise SetupError(f"The base of the adapter in {folder} is another adapter, {base}.")
     with scratch_folder(scratch_parent) as checkpoint:
@@ -51,14 +68,19 @@ def merged(folder: Path, scratch_parent: Path, target: Target) -> Iterator[Path]
         yield checkpoint
 
 
-def _fetch_base(folder: Path, name: str, revision: str | None) -> Path:
+def _find_base(folder: Path, config: "AdapterConfig") -> str:
+    """The base's folder, or its name on the Hub. No weights are downloaded yet."""
+    if local := local_base(folder):
+        return str(local)
     try:
-        return source.fetch(source.at_revision(name, revision))
+        name = source.at_revision(config.base_model_name_or_path, config.revision)
+        source.fetch(name, weights=False)
     except SetupError as error:
         raise SetupError(
             f"{folder} is an adapter, and its base model cannot be used. {error} Correct "
             f"base_model_name_or_path in its {CONFIG_FILE}, or serve the base model with --lora."
         ) from error
+    return name
 
 
 def _link_tokenizer(adapter: Path, base: Path, checkpoint: Path) -> None:

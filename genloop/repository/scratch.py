@@ -39,6 +39,10 @@ def scratch_folder(parent: Path, remedy: str = _REMEDY) -> Iterator[Path]:
         yield path / "files"
 
 
+def is_scratch_folder(folder: Path) -> bool:
+    return folder.parent.name.startswith(_PREFIX)
+
+
 @contextlib.contextmanager
 def reserved(parent: Path, names: Collection[str]) -> Iterator[None]:
     """Reserve these names in `parent`. A process that wants one of them meanwhile is refused."""

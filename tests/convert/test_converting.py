@@ -20,6 +20,7 @@ from genloop.protocol.manifest import StepManifest, read_manifest
 from genloop.protocol.settings import Settings
 from scripts.benchmark.genai_file import write_genai_file
 from scripts.benchmark.weights import write_checkpoint
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import altered
 from tests.support.oracle import Oracle
 from tests.support.serving import installation
@@ -157,6 +158,14 @@ def test_export_lowers_the_precision_only_when_asked(exported, tmp_path):
     assert CliRunner().invoke(app, [*command, "--device=cuda", "--dtype=bf16"]).exit_code == 0
     step = read_manifest(tmp_path / "genloop_step/1", StepManifest)
     assert (step.device, step.precision, step.layers) == ("cuda", "bf16", 2)
+
+
+def test_an_adapter_of_a_file_gets_no_warning_about_its_base(exported, tmp_path, caplog):
+    case = exported("mobius-qwen3")
+    adapter = save_adapter(case.checkpoint, tmp_path, base_model_name_or_path="org/tuned").adapter
+    command = ["export", str(case.file), str(tmp_path / "models"), f"--tokenizer={case.tokenizer}"]
+    result = CliRunner().invoke(app, [*command, "--device=cpu", f"--lora=a={adapter}"])
+    assert (result.exit_code, "was trained on" in caplog.text + result.output) == (0, False)
 
 
 def test_the_benchmarks_file_converts(tmp_path, device):

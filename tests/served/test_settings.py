@@ -96,7 +96,8 @@ def test_attach_takes_the_settings_that_apply_to_it(tiny, tmp_path):
     run("attach", tmp_path, "theirs_step", f"--tokenizer={tiny()}", *flags)
     settings = Settings.from_parameters(parameters(tmp_path / "genloop"))
     assert settings == Settings(queue_timeout=2.5, step_timeout=7, max_queue=3, limits=Limits(48))
-    assert not flags_of("attach") & {"--speculate", "--in-process", "--sample-in"}
+    useless = {"--speculate", "--in-process", "--sample-in", "--fused-kernels"}
+    assert not flags_of("attach") & useless
 
 
 @pytest.mark.parametrize(("step_timeout", "drain"), [(None, 120), (5, 120), (4000, 4090)])

@@ -1,8 +1,10 @@
 """What a recurrent state means for the export, the memory and the engine."""
 
 import pytest
+from typer.testing import CliRunner
 
 from genloop import SetupError
+from genloop.cli import app
 from genloop.launcher.served import Served, make_repository
 from genloop.protocol.limits import Limits
 from genloop.protocol.manifest import CacheTensor, StateTensor, StepManifest, Target
@@ -10,6 +12,7 @@ from genloop.protocol.settings import Settings
 from genloop.repository.exports import export_repository
 from genloop.worker.runtime.sizing import CPU, CUDA, size_cache
 from genloop.worker.runtime.state import pool_rows
+from tests.support.adapters import save_adapter
 from tests.support.checkpoints import altered
 
 MIB = 2**20
@@ -91,6 +94,20 @@ def test_serve_refuses_them_before_it_exports_any_weights(hybrid, tmp_path, monk
     with pytest.raises(SetupError, match=r"cannot be used.* recurrent"):
         make_repository(tmp_path / "models", Served(str(hybrid()), settings), "cpu", print)
     assert not list(tmp_path.rglob("*.onnx"))
+
+
+@pytest.mark.parametrize("command", ["serve", "export", "deploy"])
+def test_they_are_refused_before_an_adapter_is_merged(hybrid, tmp_path, monkeypatch, command):
+    monkeypatch.setattr("genloop.export.lora.merge.write_merged", None)
+    adapter, out = str(save_adapter(hybrid(), tmp_path).adapter), str(tmp_path / "out")
+    more = {
+        "serve": ["--grpc-port=0", "--http-port=0", "--metrics-port=0"],
+        "export": [out],
+        "deploy": [out, "--image=a"],
+    }
+    arguments = [command, adapter, *more[command], "--device=cpu", "--speculate=ngram"]
+    with pytest.raises(SetupError, match=r"cannot be used.* recurrent"):
+        CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
 def test_a_recurrent_model_cannot_draft(hybrid, tiny, tmp_path):

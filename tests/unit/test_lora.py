@@ -235,6 +235,7 @@ def test_a_wrong_base_model_is_named(tiny, adapters, tmp_path, caplog):
         step_folder(tmp_path / "wider", a=adapter)
     caplog.clear()
     step_folder(tiny(), a=adapter)
+    step_folder(adapters()["patterns"].adapter, a=adapter)
     assert "was trained on" not in caplog.text
     step_folder(tiny("mistral"), a=adapter)
     assert "The adapter a was trained on" in caplog.text
