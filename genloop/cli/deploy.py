@@ -19,6 +19,7 @@ from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
 from genloop.repository import exports, source
 from genloop.repository.fit import Destination
+from genloop.repository.merging import check_base
 from genloop.repository.scratch import flush, reserved, scratch_folder
 from genloop.repository.user_files import check_user_files
 
@@ -37,7 +38,7 @@ def deploy(
     revision: flags.Revision = None,
     *,
     settings: Settings,
-    openai: Annotated[GatewayFlags, Without("api_key", "api_server_count")],
+    openai: Annotated[GatewayFlags, Without("api_key")],
 ) -> None:
     """Export MODEL into DIR, with a Dockerfile and Kubernetes manifests."""
     cluster = Cluster(
@@ -52,14 +53,22 @@ def deploy(
     # This machine says nothing about the cluster's.
     settings = replace(settings, frontends=settings.frontends or 1)
     settings.check_device(target.device)
-    check_user_files(settings)
     # A name or an origin that the pods would refuse is refused now.
     name_models([settings.name], openai.options().served_names)
+    openai.check_adapters(settings)
+    if source.is_onnx_file(model) or exports.is_repository(model):
+        raise SetupError(
+            f"deploy takes a checkpoint, and {model} is an ONNX file or a model repository. Give "
+            "the checkpoint that it was made from."
+        )
+    check_user_files(settings)
     directory = directory.resolve()
     _check_empty(directory)
     model = source.at_revision(model, revision)
     progress(f"Fetching {model}")
-    checkpoint = source.fetch(model, destination=Destination(target, directory, settings=settings))
+    destination = Destination(target, directory, settings=settings)
+    checkpoint = source.fetch(model, destination=destination)
+    check_base(checkpoint, destination)
     progress(f"Exporting for {target.device}")
     directory.mkdir(parents=True, exist_ok=True)
     with reserved(directory, ["models"]), scratch_folder(directory) as scratch:

@@ -7,8 +7,10 @@ from typing import Annotated
 from typer import Option
 
 from genloop.gateway.settings import Options, parse_origin
+from genloop.protocol.adapters import adapter_sources
 from genloop.protocol.declaration import flag_of
 from genloop.protocol.errors import SetupError
+from genloop.protocol.settings import Settings
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,12 +51,22 @@ class GatewayFlags:
 
     def as_arguments(self) -> list[str]:
         """The flags that give a `serve` elsewhere the same options."""
-        options = self.options()
+        options, count = self.options(), self.api_server_count
         return [
+            *([f"--api-server-count={count}"] if count else []),
             *(f"--served-model-name={name}" for name in options.served_names),
             *(f"--allow-origin={origin}" for origin in options.origins),
             *(["--access-log"] if options.access_log else []),
         ]
+
+    def check_adapters(self, settings: Settings) -> None:
+        """Refuses a model's name that would hide an adapter from the gateway's clients."""
+        adapters = adapter_sources(settings.lora)
+        for given in self.served_model_name or ():
+            if (name := given.partition("=")[0]) in adapters:
+                raise SetupError(
+                    f"--served-model-name and --lora both give the name {name}. Rename one."
+                )
 
     def check_unused(self) -> None:
         """Refuses these flags where there is no gateway. A key in the environment is no flag."""

@@ -95,6 +95,7 @@ def serve(
             raise SetupError("--openai-model is for the gateway, which needs --openai-port.")
     else:
         check_gateway(openai.api_key)
+        openai.check_adapters(settings)
     with contextlib.ExitStack() as stack:
         # All ports are taken first, so that a busy one is reported before anything is downloaded.
         endpoints = stack.enter_context(ports.of_triton().reserved())

@@ -229,14 +229,30 @@ def test_the_version_and_flags_that_need_a_gateway():
             CliRunner().invoke(app, ["serve", flag], catch_exceptions=False)
 
 
+def test_a_served_name_cannot_hide_an_adapter(tiny, tmp_path):
+    flags = [f"--lora=sql={tmp_path}", "--served-model-name=sql=genloop"]
+    for command, *more in (["serve", "--openai-port=0"], ["deploy", str(tmp_path), "--image=a"]):
+        with pytest.raises(SetupError, match="both give the name sql"):
+            CliRunner().invoke(app, [command, str(tiny()), *more, *flags], catch_exceptions=False)
+
+
+def test_deploy_says_that_it_takes_only_a_checkpoint(tmp_path):
+    for model in ("model.onnx", str(Path(__file__).parents[2] / "model_repository")):
+        with pytest.raises(SetupError, match="deploy takes a checkpoint"):
+            CliRunner().invoke(
+                app, ["deploy", model, str(tmp_path), "--image=a"], catch_exceptions=False
+            )
+
+
 def test_deploy_passes_the_flags_to_the_images_command(tiny, tmp_path):
-    flags = ['--served-model-name=a "b" $HOME', f"--allow-origin={PAGE}", "--access-log"]
+    flags = ["--api-server-count=3", '--served-model-name=a "b" $HOME']
+    flags += [f"--allow-origin={PAGE}", "--access-log"]
     (tmp_path / "own.jinja").write_text("{{ messages }}")
     command = ["deploy", str(tiny()), str(tmp_path / "out"), "--image=a", "--device=cpu", *flags]
     command += [f"--chat-template={tmp_path}/own.jinja", "--generation-config=auto"]
     CliRunner().invoke(app, command, catch_exceptions=False)
     last_line = (tmp_path / "out/Dockerfile").read_text().splitlines()[-1]
-    assert json.loads(last_line.removeprefix("CMD "))[-3:] == flags
+    assert json.loads(last_line.removeprefix("CMD "))[-4:] == flags
     model = tmp_path / "out/models/genloop"
     assert (model / "1/tokenizer/chat_template.jinja").read_text() == "{{ messages }}"
     assert re.search('"generation_config".*"auto"', (model / "config.pbtxt").read_text())
