@@ -56,7 +56,7 @@ prepare() {
   local driver capability runtime extras stamp python
   read -r driver capability <<<"$(first_gpu)"
   runtime=$(extra_for "$driver" "$capability")
-  extras=$(IFS=,; echo "server,openai,$runtime${*:+,$*}")
+  extras=$(IFS=,; echo "server,openai,audio,$runtime${*:+,$*}")
   # The stamp is written last, so an interrupted install is taken up again.
   stamp=$venv/.installed-$extras-$({ echo "$root"; cat "$root/pyproject.toml"; } | cksum | cut -d' ' -f1)
   if [[ ! -e $stamp ]]; then

@@ -63,10 +63,11 @@ def export(
     model, tokenizer = flags.apply_revision(model, tokenizer, revision)
     for_tensorrt = backend is BackendChoice.tensorrt
     kind = device.kind or ("cuda" if for_tensorrt else choose_device(progress))
-    precision = dtype.precision or choose_precision(kind, None, settings.gpus)
-    target = Target(kind, precision, backend.value, quantize.quantization)
     settings.check_device(kind)
     check_user_files(settings)
+    has_encoder = source.has_encoder(model)
+    precision = dtype.precision or choose_precision(kind, None, settings.gpus, has_encoder)
+    target = Target(kind, precision, backend.value, quantize.quantization, has_encoder)
     if step_only:
         _check_step_only(directory, settings, target, bundle)
     names = [] if step_only else [settings.name]
@@ -99,7 +100,7 @@ def _check_step_only(directory: Path, settings: Settings, target: Target, bundle
                 f"{directory / name} calls {settings.step_name}, which serves one caller. For "
                 "--step-only, remove it first or choose another --name."
             )
-    if target.standard:
+    if target.backend != "python":
         raise SetupError(
             "--step-only needs --backend python. Another step model keeps no cache, so a "
             "Generator can call it beside its generation model."
@@ -119,6 +120,9 @@ def attach(
     step_model: Annotated[str, Argument(help="The model in it that turns token ids into logits.")],
     tokenizer: Annotated[str, Option(help=flags.TOKENIZER_HELP)],
     settings: AttachSettings,
+    encoder: Annotated[
+        str | None, Option(metavar="MODEL", help="The encoder whose output STEP_MODEL attends to.")
+    ] = None,
     revision: flags.Revision = None,
     override: flags.Override = None,
     device: Annotated[DeviceChoice, Option(help="auto follows STEP_MODEL.")] = DeviceChoice.auto,
@@ -133,8 +137,10 @@ def attach(
     if not directory.is_dir():
         raise SetupError(f"{directory} is not a folder. Give the repository that has {step_model}.")
     with reserved(directory, [name]):
-        exports.check_destination(directory, [name], overwrite and name != step_model)
+        exports.check_destination(
+            directory, [name], overwrite and name not in (step_model, encoder)
+        )
         convention = attach_model(
-            directory, step_model, tokenizer, settings, overrides, device.kind, bundle
+            directory, step_model, tokenizer, settings, overrides, device.kind, bundle, encoder
         )
     console.print(f"Wrote {name} to {directory}. It calls {step_model}: {convention}.")

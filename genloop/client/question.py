@@ -15,7 +15,7 @@ from genloop.client.results import Chunk, Completion
 from genloop.dialects.options import parse_options
 from genloop.dialects.outputs import MID_STREAM
 from genloop.protocol.errors import InvalidRequestError
-from genloop.protocol.request import FinishReason, Logprob
+from genloop.protocol.request import EarlyStopping, FinishReason, Logprob
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -49,6 +49,10 @@ class SamplingOptions(TypedDict, total=False):
     extra_args: Mapping[str, Any] | None
     lora_name: str | None
     cache_salt: str | None
+    num_beams: int
+    length_penalty: float
+    early_stopping: EarlyStopping
+    no_repeat_ngram_size: int
     schema: Mapping[str, Any] | type | None
 
 

@@ -26,6 +26,7 @@ from genloop.protocol.manifest import (
 from genloop.protocol.settings import Settings
 from genloop.repository import cache, exports, source
 from genloop.repository.cache import Progress
+from genloop.repository.layout import VERSION
 from genloop.repository.scratch import scratch_folder
 
 
@@ -118,9 +119,9 @@ class Conversion:
             empty_pasts=checkpoint.empty_pasts,
             texts=texts,
         )
-        step = folder / settings.step_name / exports.VERSION
+        step = folder / settings.step_name / VERSION
         with scratch_folder(cache.exports_folder(), cache.room_remedy()) as scratch:
-            self._check_tokenizer(folder / settings.name / exports.VERSION, scratch)
+            self._check_tokenizer(folder / settings.name / VERSION, scratch)
             theirs = probes.run_probe(on_file, scratch)
             ours = probes.run_probe(replace(on_file, side="export", path=str(step)), scratch)
         precisions = (file_precision, target.precision or file_precision)

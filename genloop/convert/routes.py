@@ -9,8 +9,9 @@ from genloop.device.environment import check_runtime, has_in_place_attention, ru
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import StepManifest, Target, read_manifest
 from genloop.protocol.settings import Settings
-from genloop.repository import exports, source
+from genloop.repository import source
 from genloop.repository.cache import Progress
+from genloop.repository.layout import VERSION
 
 if TYPE_CHECKING:
     from genloop.convert.conversion import Conversion
@@ -44,7 +45,7 @@ def converted_export(
         export = _open(path, tokenizer, progress).cached_export(target, settings.gpus[0])
     except OSError as error:
         raise SetupError(f"Converting it failed ({error}).") from error
-    step = export / Settings().step_name / exports.VERSION
+    step = export / Settings().step_name / VERSION
     settings.limits.check_context(read_manifest(step, StepManifest).context)
     return export
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from genloop.device.arrays import to_host
-from genloop.dialects.defaults import NO_DEFAULTS, Defaults
+from genloop.dialects.audio import take_audio
+from genloop.dialects.defaults import NO_DEFAULTS, Defaults, with_defaults
 from genloop.dialects.messages import parse_messages
 from genloop.dialects.options import parse_options
 from genloop.protocol.errors import InvalidRequestError
-from genloop.protocol.request import UNLIMITED, Chat, Request, StopRule
+from genloop.protocol.request import UNLIMITED, Audio, Chat, Request, StopRule
 
 
 def read_arguments(
@@ -24,12 +25,17 @@ def read_arguments(
     defaults: Defaults = NO_DEFAULTS,
 ) -> Request:
     """Values may be NumPy's, so that a request's input tensors can be passed on as they are."""
+    samples, options = options.get("audio"), {**options, "audio": None}
     given = {name: _plain(value) for name, value in options.items() if value is not None}
-    given = {**defaults, **given}
+    given = with_defaults(given, defaults)
     variables = given.pop("chat_template_kwargs", {})
     return_logits = bool(given.pop("return_logits", False))
     device_ids = bool(given.pop("device_ids", False))
-    content = _read_prompt(_plain(prompt), variables)
+    content: str | list[int] | Chat | Audio = _read_prompt(_plain(prompt), variables)
+    if samples is not None:
+        if not isinstance(content, str):
+            raise InvalidRequestError("beside audio, the prompt must be text, which may be empty")
+        content = take_audio(np.asarray(to_host(samples)), content, given)
     if isinstance(content, Chat):
         given.setdefault("max_tokens", UNLIMITED)
     elif variables:

@@ -50,6 +50,8 @@ def read_control(tensors: Tensors) -> inputs.Control | None:
 def read_prompts(tensors: Tensors) -> list[str | list[int] | list[dict[str, Any]]]:
     """Each row's text, ids or messages."""
     given = [name for name in PROMPTS if name in tensors]
+    if not given and "audio" in tensors:
+        return [""]
     if len(given) != 1:
         raise InvalidRequestError("give exactly one of text_input, input_ids and messages")
     prompts = [row[given[0]] for row in rows(tensors, given)]
@@ -142,6 +144,7 @@ def as_cut(outputs: Tensors, text: str, whole_columns: Collection[int]) -> dict[
     cut = {name: to_host(array).copy() for name, array in outputs.items()}
     strings = {"text_output": text, "finish_reason": str(FinishReason.STOP)}
     strings |= dict.fromkeys(("logprobs", "prompt_logprobs", "first_prompt_token"), "[]")
+    strings["transcript"] = '{"language":null,"segments":[]}'
     for name in cut.keys() & strings.keys():
         for column in range(cut[name].size):
             if column not in whole_columns:

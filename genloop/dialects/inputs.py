@@ -7,12 +7,20 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from genloop.dialects import options
-from genloop.dialects.defaults import Defaults
+from genloop.dialects import audio, options
+from genloop.dialects.defaults import NO_ECHO, Defaults, with_defaults
 from genloop.dialects.messages import parse_messages
 from genloop.dialects.tools import take_reply
 from genloop.protocol.errors import InvalidRequestError
-from genloop.protocol.request import MAX_BAD_WORDS, UNLIMITED, Chat, Options, Request, Tokenize
+from genloop.protocol.request import (
+    MAX_BAD_WORDS,
+    UNLIMITED,
+    Audio,
+    Chat,
+    Options,
+    Request,
+    Tokenize,
+)
 from genloop.protocol.tensor import Signature, Tensor
 
 FLAG = Tensor("BOOL")
@@ -33,6 +41,7 @@ _OPTIONS: Signature = {
 }
 SHARED: Signature = {
     **_PROMPTS,
+    "audio": Tensor("FP32", (-1,)),
     "chat_template_kwargs": TEXT,
     "stream": FLAG,
     "sampling_parameters": TEXT,
@@ -84,6 +93,8 @@ def read_values(signature: Signature, tensors: Mapping[str, NDArray[Any]]) -> In
 
 
 def _read_value(name: str, tensor: Tensor, array: NDArray[Any]) -> Any:
+    if name == "audio":
+        return array
     is_text = tensor.dtype == "STRING"
     limit = MAX_TEXTS if is_text else MAX_IDS
     if array.size > limit:
@@ -106,6 +117,8 @@ def check_batch(tensors: Mapping[str, NDArray[Any]]) -> None:
     for name, array in tensors.items():
         is_text = array.dtype == object
         limit = _MAX_BATCH_TEXTS if is_text else _MAX_FULL_ROWS * MAX_IDS
+        if name == "audio":
+            limit = audio.MAX_SAMPLES
         if array.size > limit:
             raise InvalidRequestError(
                 f"{name} has {array.size} items in all; the limit for a batch is {limit}"
@@ -170,7 +183,7 @@ class OptionReader:
         if text != self._last_text:
             # When that tensor is given, the request's parameters may hold anything, such as
             # forwarded HTTP headers. So only the known names are taken from them.
-            known = [*options.TYPES, *options.UNSUPPORTED, "best_of"]
+            known = [*options.TYPES, *options.UNSUPPORTED, *options.VLLM_BEAM_OPTIONS]
             merged = {name: self._parameters.get(name) for name in known}
             merged |= _json_object("sampling_parameters", text)
             self._last_text = text
@@ -185,11 +198,13 @@ def read_request(
 
     With `echoes`, an unstreamed answer to text or ids begins with its prompt by default.
     """
-    prompt = _read_prompt(inputs)
+    given = dict(given)
+    prompt = _read_audio(inputs, given) if "audio" in inputs else _read_prompt(inputs)
     key = inputs.get("cancel_key")
     if key is not None and len(key) not in _CANCEL_KEY_LENGTHS:
         raise InvalidRequestError("cancel_key must have 16 to 256 characters, and be random")
-    given = {**reader.defaults, **given}
+    given = with_defaults(given, reader.defaults)
+    echoes &= NO_ECHO not in reader.defaults
     if isinstance(prompt, Chat):
         given.setdefault("max_tokens", UNLIMITED)
         echoes = False
@@ -201,6 +216,12 @@ def read_request(
         echo_prompt=not inputs.get("exclude_input_in_output", streaming or not echoes),
         cancel_key=key,
     )
+
+
+def _read_audio(inputs: Inputs, given: dict[str, Any]) -> Audio:
+    if inputs.keys() & {"input_ids", "messages"}:
+        raise InvalidRequestError("audio can go with text_input, but not with ids or messages")
+    return audio.take_audio(inputs["audio"], inputs.get("text_input", ""), given)
 
 
 def _read_prompt(inputs: Inputs) -> str | list[int] | Chat:

@@ -18,6 +18,7 @@ from genloop.protocol.request import (
     MAX_BIASES,
     MAX_STOP_STRINGS,
     MAX_STOP_TOKEN_IDS,
+    EarlyStopping,
     Options,
 )
 
@@ -27,6 +28,7 @@ _EXPECTED = {
     int: "a whole number",
     int | None: "a whole number",
     float: "a number",
+    EarlyStopping: 'true, false or "never"',
     str | None: "a string",
     tuple[str, ...]: "a string or a list of strings",
     tuple[int, ...]: "a list of token ids",
@@ -37,11 +39,11 @@ UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "guided_decoding": (),
     "allowed_token_ids": (),
     "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
-    "length_penalty": (1.0,),
     "detokenize": (True,),
     "spaces_between_special_tokens": (True,),
 }
+# vLLM's way to ask for beams: `use_beam_search`, with `best_of` or else `n` as their number.
+VLLM_BEAM_OPTIONS = ("use_beam_search", "best_of")
 _MAX_ITEMS = {
     "stop": MAX_STOP_STRINGS,
     "stop_token_ids": MAX_STOP_TOKEN_IDS,
@@ -63,7 +65,7 @@ def parse_options(given: Mapping[str, object], converted: Converted | None = Non
     converted = {} if converted is None else converted
     parsed: dict[str, Any] = {}
     for name, value in given.items():
-        if value is None or name == "best_of":
+        if value is None or name in VLLM_BEAM_OPTIONS:
             continue
         if name in UNSUPPORTED:
             if not any(_means(value, harmless) for harmless in UNSUPPORTED[name]):
@@ -76,8 +78,11 @@ def parse_options(given: Mapping[str, object], converted: Converted | None = Non
         if name not in converted or converted[name][0] is not value:
             converted[name] = value, _parse_option(name, value)
         parsed[name] = converted[name][1]
-    options = Options(**parsed)
     best_of = given.get("best_of")
+    if convert("use_beam_search", given.get("use_beam_search") or False, bool):
+        width = convert("best_of", best_of or parsed.get("n", 1), int)
+        return Options(**parsed | {"num_beams": width})
+    options = Options(**parsed)
     if not (best_of is None or _means(best_of, 1) or _means(best_of, options.n)):
         raise InvalidRequestError(f"best_of = {reprlib.repr(best_of)} is not supported; use n")
     return options
@@ -122,6 +127,9 @@ def _parse_option(name: str, value: object) -> Any:
         return check_extra_args(name, _from_json_text(value))
     if name == "structured_outputs":
         return parse_structure(value)
+    if name == "early_stopping" and value != "never":  # msgspec reads no "true" in a union.
+        with contextlib.suppress(InvalidRequestError):
+            return convert(name, value, bool)
     if name == "logprobs" and isinstance(value, bool | str):
         switch = str(value).lower()
         if switch in ("true", "false"):  # Chat clients send a switch instead of a count.

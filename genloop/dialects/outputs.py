@@ -25,6 +25,7 @@ SHARED: Signature = {
     "prompt_logprobs": STRINGS,
     "first_prompt_token": STRINGS,
     "num_cached_tokens": IDS,
+    "transcript": STRINGS,
 }
 
 Encoders = Mapping[str, Callable[[Sequence[Output]], Array]]
@@ -112,5 +113,6 @@ ENCODERS: Encoders = {
     "logits": _logits,
     "prompt_logprobs": lambda outputs: _strings([_logprobs(o.prompt_logprobs) for o in outputs]),
     "first_prompt_token": lambda outputs: _strings([*map(_first_prompt_token, outputs)]),
+    "transcript": lambda outputs: _strings([msgspec.json.encode(o.transcript) for o in outputs]),
     "num_cached_tokens": lambda outputs: np.array([o.num_cached_tokens for o in outputs], np.int32),
 }

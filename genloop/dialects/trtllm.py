@@ -48,6 +48,8 @@ _OPTIONS = {
     "presence_penalty": ("presence_penalty", _FLOAT),
     "frequency_penalty": ("frequency_penalty", _FLOAT),
     "num_return_sequences": ("n", _INT),
+    "beam_width": ("num_beams", _INT),
+    "length_penalty": ("length_penalty", _FLOAT),
     # Each older name comes before the newer one, so the newer wins if both are given.
     "min_length": ("min_tokens", _INT),
     "min_tokens": ("min_tokens", _INT),
@@ -56,8 +58,6 @@ _OPTIONS = {
 }
 # The inputs that genloop lacks. Each is accepted only with a value that turns it off.
 _UNSUPPORTED: dict[str, tuple[Tensor, tuple[object, ...]]] = {
-    "beam_width": (_INT, (1,)),
-    "length_penalty": (_FLOAT, (0, 1)),
     "return_context_logits": (inputs.FLAG, (False,)),
     "return_generation_logits": (inputs.FLAG, (False,)),
 }

@@ -24,7 +24,8 @@ from genloop.protocol.manifest import (
 from genloop.protocol.model_config import kinds_of, parameters_of, read_config
 from genloop.protocol.resolution import as_loaded, backend_of, called_graph, loaded_versions
 from genloop.protocol.settings import GENERATOR_FOLDER
-from genloop.repository.exports import VERSION, generation_models, step_only_models
+from genloop.repository.exports import generation_models, step_only_models
+from genloop.repository.layout import VERSION
 from genloop.text.tokenizer import Tokenizer
 
 _NO_TF32 = (

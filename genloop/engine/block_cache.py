@@ -26,6 +26,9 @@ class Prefix(NamedTuple):
     """The length of the prefix."""
 
 
+NO_PREFIX = Prefix([], None, 0)
+
+
 class BlockCache:
     """Hands out blocks, and finds the ones that already hold a sequence's prefix.
 
@@ -94,6 +97,10 @@ class BlockCache:
             block = next(iter(self._idle))
         self._forget(block)
         return self._use(block)
+
+    def share(self, blocks: list[int]) -> list[int]:
+        """Give one more sequence these blocks, which must be full."""
+        return [*map(self._use, blocks)]
 
     def remember(self, blocks: list[int], tokens: list[int], scope: Scope) -> None:
         """Record that `blocks` begin with `tokens`, so that later steps can reuse them."""

@@ -8,10 +8,11 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple, cast
 
+from genloop.engine.beam_group import BeamGroup
 from genloop.engine.grammars import GrammarTracker
 from genloop.engine.pacing import Pacer
 from genloop.engine.prompt_budget import PromptBudget
-from genloop.engine.schedule import NO_SLOT, Schedule
+from genloop.engine.schedule import NO_SLOT, Schedule, Span
 from genloop.engine.scheduler import Scheduler
 from genloop.engine.speculation.speculator import Speculator
 from genloop.engine.state import SequenceState
@@ -20,7 +21,7 @@ from genloop.protocol.errors import CacheLostError, Failure, GenerationError, Un
 from genloop.protocol.messages import Abort, Add, EngineOutputs, ResultArrays, TokenDetails, Update
 from genloop.protocol.request import FinishReason
 from genloop.protocol.settings import Settings
-from genloop.protocol.step import StepPlan, StepReply, StepResult, WorkerInfo
+from genloop.protocol.step import Fork, StepPlan, StepReply, StepResult, WorkerInfo
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +58,13 @@ class EngineCore:
         self._pacer = Pacer(worker.max_steps)
         self._budget = PromptBudget(worker.capacity.prefill_tokens, settings.step_latency)
         self._sequences: dict[int, SequenceState] = {}
+        self._searches: dict[int, BeamGroup] = {}
+        """By the id of each of a search's outputs. Its beams have the id of the first."""
         self._probes: set[SequenceState] = set()
         self._pending: deque[PendingStep] = deque()
         self._numbers = itertools.count()
         self._needs_reset = True
+        self._forks: list[Fork] = []
         self._released_slots: list[int] = []
         self._updates: list[Update] = []
         self._arrays = ResultArrays()
@@ -74,15 +78,16 @@ class EngineCore:
 
     def receive(self, message: Add | Abort) -> None:
         if isinstance(message, Abort):
-            if message.sequence_id in self._sequences:
-                self._release(self._sequences[message.sequence_id])
+            self._abort(message.sequence_id)
+        elif message.beams:
+            self._add_search(message, message.beams.sequence_ids)
         elif message.is_probe and time.perf_counter() - self._last_progress_at < _RECENT_SECONDS:
             self._updates.append(Update(message.sequence_id, [], FinishReason.STOP))
         else:
             sequence = self._sequences[message.sequence_id] = SequenceState(message)
             if sequence.is_probe:
                 self._probes.add(sequence)
-            self._enqueue(sequence)
+            self._enqueue(sequence, message.is_continuation)
 
     def take_outputs(self) -> EngineOutputs:
         """Call it after every reply, since the updates refer to that reply's arrays."""
@@ -101,6 +106,7 @@ class EngineCore:
         plan = StepPlan(number=next(self._numbers), reset=self._needs_reset)
         self._needs_reset = False
         self._grammars.move_changes_to(plan)
+        plan.forks, self._forks = self._forks, []
         plan.released_slots, self._released_slots = self._released_slots, []
         if schedule.spans:
             self._describe(schedule, plan)
@@ -147,20 +153,37 @@ class EngineCore:
             if failure.kind != UnavailableError.kind:
                 failure = Failure(GenerationError.kind, failure.message)
             if self._pending:
-                self._fail((span.sequence for span in self._pending[0].schedule.spans), failure)
+                self._fail(self._pending[0].schedule.requests, failure)
             else:
                 self._fail(self._grammars.waiting(), failure)  # The call was only for them.
         self._start_over()
 
-    def _enqueue(self, sequence: SequenceState) -> None:
+    def _add_search(self, message: Add, sequence_ids: list[int]) -> None:
+        if message.sequence_id == sequence_ids[0]:
+            group = BeamGroup(message)
+            self._searches |= dict.fromkeys(sequence_ids, group)
+            self._sequences[message.sequence_id] = group.leader
+            self._enqueue(group.leader, message.is_continuation)
+
+    def _abort(self, sequence_id: int) -> None:
+        group = self._searches.get(sequence_id)
+        if group:
+            group.close_output(sequence_id)
+            if not group.open_ids:
+                self._release(group.leader)
+        elif sequence_id in self._sequences:
+            self._release(self._sequences[sequence_id])
+
+    def _enqueue(self, sequence: SequenceState, first: bool = False) -> None:
         if self._grammars.add(sequence):
-            self._scheduler.add(sequence)
+            self._scheduler.add(sequence, first)
 
     def _start_over(self) -> None:
         """Have the worker forget everything, and send it every sequence again."""
         sequences = [*self._scheduler.start_over(), *self._grammars.waiting()]
         self._grammars = GrammarTracker()
         self._pending.clear()
+        self._forks.clear()
         self._released_slots.clear()
         self._needs_reset = True
         if self._speculator:
@@ -188,7 +211,8 @@ class EngineCore:
         if schedule.spans:
             if self._speculator:
                 self._speculator.extend(schedule, scheduler)
-            extra_steps = 0 if self._is_urgent(schedule) else self._pacer.extra_steps(schedule)
+            is_single = schedule.beams or self._is_urgent(schedule)
+            extra_steps = 0 if is_single else self._pacer.extra_steps(schedule)
             if extra_steps:
                 scheduler.add_steps(schedule, extra_steps)
             stats.steps += 1 + max(schedule.extra_steps, default=0)
@@ -202,15 +226,21 @@ class EngineCore:
     def _is_urgent(self, schedule: Schedule) -> bool:
         """Whether to read this step's result before doing anything else.
 
-        After drafts there is no choice. An idle engine's first tokens are worth one wait too.
+        After drafts there is no choice, and beams alone have nothing to run in the meantime. An
+        idle engine's first tokens are worth one wait too.
         """
+        if schedule.has_drafts or len(schedule.beams) == len(schedule.spans):
+            return True
         was_idle = not self._pending and len(schedule.admitted) == len(schedule.spans)
-        return schedule.has_drafts or (was_idle and all(span.logits for span in schedule.spans))
+        return was_idle and all(span.logits for span in schedule.spans)
 
     def _describe(self, schedule: Schedule, plan: StepPlan) -> None:
-        for sequence in cast(list[SequenceState], schedule.admitted):
+        admitted = cast(list[SequenceState], schedule.admitted)
+        for sequence in admitted:
             sequence.has_started = True
             plan.new_sequences.append(sequence.for_worker())
+        sources = filter(None, (sequence.encoder_input for sequence in admitted))
+        plan.encoder_inputs = [*{source.key: source for source in sources}.values()]
         plan.drafts = schedule.drafts
         plan.draft_batches = [step.to_batch() for step in schedule.draft_steps]
         plan.batch = schedule.to_batch()
@@ -231,7 +261,7 @@ class EngineCore:
                 self._updates.append(Update(sequence.id, [], scores=scores))
         for index, (sequence, _, _, logits) in enumerate(spans):
             tokens = result.tokens[index]
-            if sequence.has_ended:
+            if sequence.has_ended or index in schedule.beams:
                 continue
             if tokens:
                 if logits > 1:
@@ -240,9 +270,31 @@ class EngineCore:
                 self._append(sequence, tokens, details, now)
             if index in result.errors:
                 self._fail([sequence], Failure(GenerationError.kind, result.errors[index]))
+        for index, leader in schedule.beams.items():
+            self._commit_beam(cast(SequenceState, leader), schedule.spans[index], index, result)
         # A long prompt makes progress without drawing. A model that gives only NaN makes none.
         if any(result.tokens) or not result.errors:
             self._note_progress(now)
+
+    def _commit_beam(
+        self, leader: SequenceState, span: Span, index: int, result: StepResult
+    ) -> None:
+        if index in result.errors:
+            self._fail([leader], Failure(GenerationError.kind, result.errors[index]))
+        if leader.has_ended or not span.logits:
+            return
+        group = self._searches[leader.id]
+        beam = cast(SequenceState, span.sequence)
+        group.note_candidates(beam, span.start + span.tokens, result.candidates.get(index, []))
+        if not group.can_advance:
+            return
+        self._note_token_time(leader, time.perf_counter(), is_first=group.is_at_start)
+        self._forks += group.advance(self._scheduler)
+        updates = group.take_updates()
+        self._stats.output_tokens += sum(len(update.tokens) for update in updates)
+        self._updates += updates
+        if group.is_over:
+            self._release(leader)
 
     def _settle_drafts(
         self, sequence: SequenceState, drafted: int, accepted: int, result: StepResult
@@ -258,19 +310,23 @@ class EngineCore:
         self, sequence: SequenceState, drawn: list[int], details: TokenDetails | None, now: float
     ) -> None:
         tokens, reason = sequence.cut_at_end(drawn)
-        cached_tokens = 0
+        is_first = len(sequence.tokens) == sequence.prompt_length and not sequence.is_probe
+        cached_tokens = (sequence.cached_tokens or 0) if is_first else 0
         if not sequence.is_probe:
             self._stats.output_tokens += len(tokens)
-            if len(sequence.tokens) == sequence.prompt_length:
-                cached_tokens = sequence.cached_tokens or 0
-                sequence.first_token_at = now
-                self._stats.prompt_tokens += sequence.prompt_length
-                self._stats.first_token_seconds.append(now - sequence.arrived_at)
-        sequence.last_token_at = now
+        self._note_token_time(sequence, now, is_first)
         self._scheduler.commit(sequence, tokens)
         self._updates.append(Update(sequence.id, tokens, reason, None, details, cached_tokens))
         if reason:
             self._release(sequence)
+
+    def _note_token_time(self, sequence: SequenceState, now: float, is_first: bool) -> None:
+        sequence.last_token_at = now
+        if is_first:
+            sequence.first_token_at = now
+            source = sequence.encoder_input
+            self._stats.prompt_tokens += (source and len(source.ids)) or sequence.prompt_length
+            self._stats.first_token_seconds.append(now - sequence.arrived_at)
 
     def _note_progress(self, now: float) -> None:
         self._last_progress_at = now
@@ -281,15 +337,20 @@ class EngineCore:
     def _fail(self, sequences: Iterable[object], failure: Failure) -> None:
         for sequence in cast(list[SequenceState], list(sequences)):
             if not sequence.has_ended:
-                self._updates.append(Update(sequence.id, [], failure=failure))
+                group = self._searches.get(sequence.id)
+                sequence_ids = group.open_ids.values() if group else [sequence.id]
+                self._updates += [Update(each, [], failure=failure) for each in sequence_ids]
                 self._release(sequence)
 
     def _release(self, sequence: SequenceState) -> None:
         sequence.has_ended = True
         del self._sequences[sequence.id]
         self._probes.discard(sequence)
+        if sequence.beams:
+            for sequence_id in self._searches[sequence.id].sequence_ids:
+                del self._searches[sequence_id]
         if sequence.slot != NO_SLOT:
-            self._released_slots.append(sequence.slot)
+            self._released_slots += [member.slot for member in sequence.members]
         self._scheduler.release(sequence)
         self._grammars.release(sequence)
         if self._speculator:

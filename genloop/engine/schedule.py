@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from genloop.protocol.scope import DEFAULT_SCOPE, Scope
-from genloop.protocol.step import Batch, Draft
+from genloop.protocol.step import Batch, BeamSpan, Draft
 
 NO_SLOT = -1
 
@@ -30,6 +30,22 @@ class Sequence:
     """How many of those have, once the scheduled steps have run."""
     cached_tokens: int | None = None
     """How many tokens the prefix cache held when the sequence first ran."""
+    encoder_tokens: int = 0
+    """The length of its encoder's input."""
+
+    beams: list["Sequence"] = field(default_factory=list)
+    """If it leads a beam search, all of the beams. It is the first of them."""
+    score: float = 0.0
+    """A beam's sum of log probabilities."""
+    is_idle: bool = False
+    """Whether it is a beam that had no candidate to take. It keeps only its slot."""
+    forked_block: int | None = None
+    """The block from which a new beam has yet to copy the tokens after its last full block."""
+
+    @property
+    def members(self) -> list["Sequence"]:
+        """The sequences that are admitted, preempted and released with it."""
+        return self.beams or [self]
 
     @property
     def is_scoring(self) -> bool:
@@ -64,10 +80,13 @@ class Schedule:
     """Sequences that have just been given a slot, so the worker does not know them yet."""
     prompt_tokens: int = 0
     """How much of the prompt budget the spans use."""
+    encoder_tokens: int = 0
     extra_steps: list[int] = field(default_factory=list)
     """For each span, how many decode steps follow it in the same call. Empty if none do."""
     scored: dict[int, int] = field(default_factory=dict)
     """By a span's index, how many of its positions score a prompt token."""
+    beams: dict[int, Sequence] = field(default_factory=dict)
+    """By the index of a beam's span, the beam that leads its search."""
     drafts: list[Draft] = field(default_factory=list)
     """The drafts that the engine has made itself."""
     draft_steps: list["Schedule"] = field(default_factory=list)
@@ -81,6 +100,11 @@ class Schedule:
         """The rows of logits that the spans give."""
         return sum(span.logits for span in self.spans) + sum(self.scored.values())
 
+    @property
+    def requests(self) -> list[Sequence]:
+        """Each span's sequence, or for a beam the leader of its search."""
+        return [self.beams.get(index, span.sequence) for index, span in enumerate(self.spans)]
+
     def to_batch(self) -> Batch:
         sequences, starts, tokens, logits = map(list, zip(*self.spans, strict=True))
         slots = [sequence.slot for sequence in sequences]
@@ -91,4 +115,10 @@ class Schedule:
             batch.adapters = adapters
         if self.scored:
             batch.scored = [self.scored.get(index, 0) for index in range(len(slots))]
+        if self.beams:
+            batch.beams = [
+                BeamSpan(index, leader.slot, sequences[index].score)
+                for index, leader in self.beams.items()
+                if logits[index]
+            ]
         return batch

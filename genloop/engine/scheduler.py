@@ -4,10 +4,13 @@ import itertools
 from collections import deque
 from collections.abc import Mapping
 
-from genloop.engine.block_cache import SHORTEST_REUSE, BlockCache
+from genloop.engine.block_cache import NO_PREFIX, SHORTEST_REUSE, BlockCache
 from genloop.engine.pool import Pool
-from genloop.engine.schedule import NO_SLOT, Schedule, Sequence, Span
+from genloop.engine.schedule import NO_SLOT, Copy, Schedule, Sequence, Span
 from genloop.protocol.limits import Capacity
+
+_ENCODER_BUDGET = 4096
+"""A step admits no more requests once their encoders have this many tokens to read."""
 
 
 class Scheduler:
@@ -20,6 +23,8 @@ class Scheduler:
 
     A prompt that is scored needs a row of logits for each token. So it also shares the step's rows,
     and it skips only what it has scored already, whatever else the prefix cache holds.
+
+    The beams of a search are admitted and preempted together. They share their common blocks.
 
     Every schedule must be run, in order. The next one can be made before this one's tokens are
     known, unless this one has drafts.
@@ -67,19 +72,26 @@ class Scheduler:
         while index < len(self.running) or (budget and self._admit(schedule, prompts)):
             sequence = self.running[index]
             index += 1
+            if sequence.beams:
+                if not self._grow_beams(sequence, schedule):
+                    break
+                budget -= self._schedule_beams(sequence, schedule, budget, prompts)
+                continue
             start = sequence.computed
             length = len(sequence.tokens) + sequence.pending
             if length == sequence.max_length:
                 continue
             if start and length == start + 1:  # It is decoding.
-                needs_block = length > len(sequence.blocks) * block_size
-                if needs_block and not self._grow(sequence, schedule):
-                    break
+                if length > len(sequence.blocks) * block_size:
+                    if not self._free_a_block(sequence, schedule):
+                        break
+                    sequence.blocks.append(self.blocks.take_one())
                 tokens = 1
             elif budget:
                 tokens = min(length - start, budget)
                 if sequence.is_scoring:
-                    tokens = self._score(sequence, tokens, schedule, len(self.running) - index)
+                    later = sum(len(each.members) for each in self.running[index:])
+                    tokens = self._score(sequence, tokens, schedule, later)
                 budget -= tokens
                 prompts.append(sequence)
             else:
@@ -137,19 +149,39 @@ class Scheduler:
         sequence.tokens += tokens
         sequence.pending -= len(tokens)
 
+    def fork(self, leader: Sequence, parents: Mapping[int, int]) -> None:
+        """Make each beam a copy of its parent, both given by index. The other beams become idle.
+
+        A parent must be its own parent too. Call `commit` for each beam next.
+        """
+        for index, beam in enumerate(leader.beams):
+            beam.is_idle = index not in parents
+            if parents.get(index) == index:
+                continue
+            self.blocks.give_back(beam.blocks)
+            beam.blocks, beam.computed, beam.pending = [], 0, 0
+            if index in parents:
+                parent = leader.beams[parents[index]]
+                full, rest = divmod(parent.computed, self._capacity.block_size)
+                beam.blocks = self.blocks.share(parent.blocks[:full])
+                beam.forked_block = parent.blocks[full] if rest else None
+                beam.tokens = parent.tokens.copy()
+                beam.computed, beam.pending = parent.computed, parent.pending
+
     def release(self, sequence: Sequence) -> None:
         """Stop running the sequence, and free its blocks and its slot.
 
         Steps in flight may still write to them. That is harmless, because steps run in order.
         """
-        if sequence.blocks:
+        if any(member.blocks for member in sequence.members):
             self.running.remove(sequence)
             self._free_cache(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
         if sequence.slot != NO_SLOT:
-            self.slots.give_back([sequence.slot])
-            sequence.slot = NO_SLOT
+            for member in sequence.members:
+                self.slots.give_back([member.slot])
+                member.slot = NO_SLOT
 
     def start_over(self) -> list[Sequence]:
         """Forget every block and slot, because the worker has been reset.
@@ -162,19 +194,23 @@ class Scheduler:
         self.slots = Pool(self._capacity.max_streams)
         self.running.clear()
         self.waiting.clear()
-        for sequence in sequences:
-            sequence.blocks = []
-            sequence.computed = sequence.pending = 0
-            sequence.slot = NO_SLOT
+        for member in itertools.chain(*(sequence.members for sequence in sequences)):
+            member.blocks, member.forked_block = [], None
+            member.computed = member.pending = 0
+            member.slot = NO_SLOT
         return sequences
 
     def _admit(self, schedule: Schedule, prompts: list[Sequence]) -> bool:
         """Start running the oldest waiting sequence if it can start now, and say whether it did."""
-        if not self.waiting or (schedule.scored and schedule.rows >= self._capacity.rows):
+        if not self.waiting or schedule.encoder_tokens >= _ENCODER_BUDGET:
             return False
-        sequence = self.waiting[0]
+        members = self.waiting[0].members
+        if schedule.scored and schedule.rows + len(members) > self._capacity.rows:
+            return False
+        sequence, *other_beams = (member for member in members if not member.is_idle)
         length = len(sequence.tokens) + sequence.pending
-        if length == sequence.max_length or (sequence.slot == NO_SLOT and not self.slots.free):
+        lacks_slots = sequence.slot == NO_SLOT and self.slots.free < len(members)
+        if length == sequence.max_length or lacks_slots:
             return False
         # The last token is always computed, since its logits are needed.
         most = sequence.scored if sequence.is_scoring else length - 1
@@ -182,7 +218,7 @@ class Scheduler:
         prefix = self.blocks.find(reusable, sequence.scope)
         # Allocate blocks for every known token, so that a prompt never stalls half computed.
         needed = -(-length // self._capacity.block_size)
-        if not self.blocks.has_room(prefix, needed):
+        if not self.blocks.has_room(prefix, needed * (1 + len(other_beams))):
             return False
         # If a prompt in this step computes more of the same prefix, wait one step and reuse that.
         longer = prefix.tokens + SHORTEST_REUSE
@@ -192,9 +228,13 @@ class Scheduler:
             if any(other.computed >= longer and other.tokens[:longer] == head for other in peers):
                 return False
         if sequence.slot == NO_SLOT:
-            [sequence.slot] = self.slots.take(1)
-            schedule.admitted.append(sequence)
+            for member in members:
+                [member.slot] = self.slots.take(1)
+            schedule.admitted += members
+            schedule.encoder_tokens += sequence.encoder_tokens
         sequence.blocks, copies = self.blocks.take(prefix, needed)
+        for beam in other_beams:
+            beam.blocks, _ = self.blocks.take(NO_PREFIX, needed)
         sequence.computed = prefix.tokens
         if sequence.cached_tokens is None:
             sequence.cached_tokens = prefix.tokens
@@ -202,6 +242,43 @@ class Scheduler:
         schedule.copies += copies
         self.running.append(self.waiting.popleft())
         return True
+
+    def _grow_beams(self, leader: Sequence, schedule: Schedule) -> bool:
+        """Give each beam a block for its next token. Returns False if the search was preempted."""
+        block_size = self._capacity.block_size
+        for beam in leader.beams:
+            if not beam.is_idle and len(beam.tokens) > len(beam.blocks) * block_size:
+                if not self._free_a_block(leader, schedule):
+                    return False
+                beam.blocks.append(self.blocks.take_one())
+        for beam in leader.beams:
+            if beam.forked_block is not None:
+                copy = Copy(beam.forked_block, beam.blocks[-1], beam.computed % block_size)
+                schedule.copies.append(copy)
+                beam.forked_block = None
+        return True
+
+    def _schedule_beams(
+        self, leader: Sequence, schedule: Schedule, budget: int, prompts: list[Sequence]
+    ) -> int:
+        """Give spans to the beams that await no result. Returns how much of the budget they use."""
+        used = 0
+        for beam in leader.beams:
+            start, tokens = beam.computed, len(beam.tokens) - beam.computed
+            if beam.is_idle or beam.pending:
+                continue
+            if tokens > 1 or not start:  # It is a prompt, or is computed again after a preemption.
+                if used == budget:
+                    continue
+                tokens = min(tokens, budget - used)
+                used += tokens
+                prompts.append(beam)
+            logits = int(start + tokens == len(beam.tokens))
+            schedule.beams[len(schedule.spans)] = leader
+            schedule.spans.append(Span(beam, start, tokens, logits))
+            beam.computed += tokens
+            beam.pending += logits
+        return used
 
     def _score(self, sequence: Sequence, tokens: int, schedule: Schedule, later: int) -> int:
         """Have the sequence's next span score its tokens, and return how long that span can be.
@@ -226,10 +303,10 @@ class Scheduler:
         ordinary = itertools.takewhile(lambda each: not each.is_scoring, self.waiting)
         return len([*itertools.islice(ordinary, most)])
 
-    def _grow(self, sequence: Sequence, schedule: Schedule) -> bool:
-        """Give the sequence one more block, preempting the youngest sequences if none is free.
+    def _free_a_block(self, sequence: Sequence, schedule: Schedule) -> bool:
+        """Preempt the youngest sequences until a block is free.
 
-        Returns False if the sequence was itself preempted.
+        Returns False if this sequence was itself preempted.
         """
         # Preempting a sequence frees nothing if it shares all of its blocks.
         while not self.blocks.free:
@@ -239,7 +316,6 @@ class Scheduler:
             self.waiting.appendleft(youngest)
             if youngest is sequence:
                 return False
-        sequence.blocks.append(self.blocks.take_one())
         return True
 
     def _remember(self, sequence: Sequence) -> None:
@@ -249,7 +325,11 @@ class Scheduler:
             self.blocks.remember(sequence.blocks, computed, sequence.scope)
 
     def _free_cache(self, sequence: Sequence) -> None:
-        self._remember(sequence)
-        self.blocks.give_back(sequence.blocks)
-        sequence.blocks = []
-        sequence.computed = 0
+        if not sequence.beams:
+            self._remember(sequence)
+        for member in sequence.members:
+            self.blocks.give_back(member.blocks)
+            member.blocks, member.computed = [], 0
+        # A search cannot fork until its beams are in the cache again, so it awaits no result.
+        for beam in sequence.beams:
+            beam.pending, beam.forked_block = 0, None

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from genloop.export.rotary import Rotary
 
-Activation = Literal["silu", "gelu", "gelu_tanh"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +39,9 @@ class Decoder:
     prefix: str = "model."
     """Leads every name but the head's. A checkpoint may leave it out."""
     embedding: str = "model.embed_tokens"
+    embedding_aliases: tuple[str, ...] = ()
+    """The modules under which a checkpoint may store that table instead, since they share it."""
+    head: str = "lm_head"
     vocabulary: int
     context: int
     hidden: int
@@ -69,6 +72,11 @@ class Decoder:
     """Whether any layer keeps a recurrent state, which rules out some settings."""
     weights_file: str | None = None
     """The safetensors file or index that the config names in place of the usual ones."""
+    encoder: "Decoder | None" = None
+    """The other half of an encoder-decoder model, in the same terms. Its `forward` returns nothing,
+    and gives its attention the keys and values that the decoder will attend to."""
+    limits_context: bool = True
+    """With relative positions there is no limit, and `context` is only the length in training."""
 
     @property
     def layers(self) -> int:

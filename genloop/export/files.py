@@ -9,6 +9,15 @@ from typing import Any
 
 from genloop.protocol.errors import SetupError
 
+_FAMILIES_WITH_ENCODER = ("bart", "t5", "whisper")
+
+
+def has_encoder(config: dict[str, Any]) -> bool:
+    """Whether the content of a config.json is that of an encoder-decoder model."""
+    return config.get("model_type") in _FAMILIES_WITH_ENCODER or bool(
+        config.get("is_encoder_decoder")
+    )
+
 
 def read_json(path: Path) -> dict[str, Any]:
     try:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from genloop.export.attention import Attention, PagedAttention, RowAttention
 from genloop.export.builder import Builder
+from genloop.export.cross_attention import DecoderAttention, EncoderAttention
 from genloop.export.decoder import Decoder
 from genloop.export.network import Network, stored_name
 from genloop.export.operators import CudaOperators, FusedOperators, Operators, StandardOperators
@@ -18,7 +19,7 @@ from genloop.export.standard_attention import StandardAttention
 from genloop.export.state import RecurrentState
 from genloop.export.weights import Weights
 from genloop.protocol.errors import SetupError
-from genloop.protocol.manifest import Precision, StepManifest, Target
+from genloop.protocol.manifest import ENCODER_FILE, Precision, StepManifest, Target
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +33,10 @@ class StepGraph:
     """Builds the graph, checking every tensor's name and shape before any matrix is read."""
 
     def __init__(self, decoder: Decoder, weights: Weights, target: Target) -> None:
+        if decoder.encoder and not target.has_encoder:
+            raise SetupError(
+                "An encoder-decoder model cannot be a draft model, or the base of a LoRA adapter."
+            )
         self._decoder = decoder
         self._weights = weights
         if weights.format:
@@ -51,7 +56,11 @@ class StepGraph:
             context=decoder.context,
         )
         if decoder.overflows_fp16 and self.manifest.precision == "fp16":
-            _log.warning("Models of this family often overflow fp16. Leave out --dtype.")
+            remedy = "Give --dtype fp32" if target.has_encoder else "Leave out --dtype"
+            _log.warning("Models of this family often overflow fp16. %s.", remedy)
+        self._encoder_graph = (
+            self._build_encoder(decoder.encoder, target) if decoder.encoder else None
+        )
         self._graph = Builder(self.manifest.precision, target.standard)
         net = self._build(target)
         states = tuple(net.state.tensors)
@@ -65,12 +74,15 @@ class StepGraph:
 
     def save(self, folder: Path, progress: Progress = lambda _: None) -> None:
         self._graph.save(folder, progress)
+        if self._encoder_graph:
+            (folder / ENCODER_FILE).parent.mkdir()
+            self._encoder_graph.save((folder / ENCODER_FILE).parent, progress)
 
     def _embedding_and_head(self) -> tuple[str, str]:
         """The stored names of the two matrices, tied as transformers ties them."""
         decoder, weights = self._decoder, self._weights
-        embedding = self._stored(f"{decoder.embedding}.weight")
-        head = self._stored("lm_head.weight")
+        embedding = self._stored_embedding(decoder)
+        head = self._stored(f"{decoder.head}.weight")
         if any(self._stored(f"lm_head.{part}") in weights for part in PACKED_PARTS):
             return embedding, head
         if head not in weights:
@@ -89,6 +101,13 @@ class StepGraph:
         is_duplicate = weights.drop_if_duplicate(head, embedding)
         return embedding, embedding if is_duplicate else head
 
+    def _stored_embedding(self, half: Decoder) -> str:
+        modules = (half.embedding, *half.embedding_aliases)
+        own, *aliases = (self._stored(f"{module}.weight") for module in modules)
+        for alias in aliases:
+            self._weights.leave_out(alias)
+        return next((name for name in (own, *aliases) if name in self._weights), own)
+
     def _stored(self, name: str) -> str:
         return stored_name(name, self._decoder, self._weights)
 
@@ -105,21 +124,31 @@ class StepGraph:
             is_bf16 = self._weights.dtype(self._embedding_name) == "BF16"
         return "bf16" if is_bf16 and not target.standard else "fp16"
 
-    def _build(self, target: Target) -> Network:
-        graph, decoder = self._graph, self._decoder
-        operators_kind, attention_kind = _implementations(target)
-        operators = operators_kind(graph, decoder)
-        net = Network(
-            decoder=decoder,
+    def _network(
+        self, half: Decoder, graph: Builder, target: Target, attention_kind: type[Attention]
+    ) -> Network:
+        operators = _implementations(target)[0](graph, half)
+        is_decoder = half is self._decoder
+        return Network(
+            decoder=half,
             weights=self._weights,
             target=target,
             graph=graph,
             operators=operators,
-            attention=attention_kind(graph, decoder, operators),
+            attention=attention_kind(graph, half, operators),
             state=RecurrentState(graph, self.manifest.precision),
-            embedding_name=self._embedding_name,
+            embedding_name=self._embedding_name if is_decoder else self._stored_embedding(half),
             head_name=self._head_name,
         )
+
+    def _build_encoder(self, encoder: Decoder, target: Target) -> Builder:
+        graph = Builder(self.manifest.precision, standard=True)
+        encoder.forward(self._network(encoder, graph, target, EncoderAttention))
+        return graph
+
+    def _build(self, target: Target) -> Network:
+        graph, decoder = self._graph, self._decoder
+        net = self._network(decoder, graph, target, _implementations(target)[1])
         logits, logits_type = decoder.forward(net), graph.float_type
         if logits_type == ir.DataType.BFLOAT16:
             # CuPy 13 has no bf16, and fp16 holds a bf16 logit's value.
@@ -131,7 +160,7 @@ class StepGraph:
 
 def _implementations(target: Target) -> tuple[type[Operators], type[Attention]]:
     if target.standard:
-        return StandardOperators, StandardAttention
+        return StandardOperators, DecoderAttention if target.has_encoder else StandardAttention
     if target.device == "cuda":
         return CudaOperators, PagedAttention
     return FusedOperators, RowAttention

@@ -92,6 +92,8 @@ class StandardOperators(Operators):
         op, scalar = self._graph.op, self._graph.scalar
         if self._decoder.activation == "silu":
             return op("Mul", x, op("Sigmoid", x))
+        if self._decoder.activation == "relu":
+            return op("Relu", x)
         if self._decoder.activation == "gelu":
             curve = op("Erf", op("Div", x, scalar(math.sqrt(2))))
         else:

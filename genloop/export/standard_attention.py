@@ -15,7 +15,7 @@ from genloop.protocol.errors import SetupError
 # Triton pays for every tensor of a call, and TensorRT takes none of over 2**31 elements.
 _LAYERS_PER_TENSOR = 8
 # The lowest float16. Unlike -inf it leaves a fully masked row finite.
-_MASKED = -65504.0
+MASKED = -65504.0
 
 
 def refuse_standard_graph(feature: str) -> NoReturn:
@@ -34,7 +34,6 @@ class StandardAttention(Attention):
         op, integers = graph.op, graph.integers
         self._ids = graph.input("input_ids", ["batch", "tokens"])
         mask = graph.input("attention_mask", ["batch", "past + tokens"])
-        self._positions = graph.input("position_ids", ["batch", "tokens"])
         self._batch_and_tokens = op("Shape", self._ids)
         self._pasts: list[ir.Value] = []
         self._presents: list[ir.Value] = []
@@ -44,6 +43,10 @@ class StandardAttention(Attention):
         width, tokens = (op("Gather", op("Shape", value), one) for value in (mask, self._ids))
         queries = op("Range", op("Sub", width, tokens), width, one)
         distance = op("Sub", op("Unsqueeze", queries, integers(1)), op("Range", zero, width, one))
+        self.distance = distance
+        """How many places each key lies before each query, as `[tokens, past + tokens]`."""
+        self.bias: ir.Value | None = None
+        """A family may set this `[heads, 1, tokens, past + tokens]`, to add it to the scores."""
         is_real = op("Unsqueeze", op("Cast", mask, to=int(ir.DataType.BOOL)), integers(1, 2, 3))
         causal = op("And", is_real, op("GreaterOrEqual", distance, zero))
         # By window, each [batch, 1, 1, tokens, past + tokens].
@@ -57,6 +60,10 @@ class StandardAttention(Attention):
 
     def positions(self) -> ir.Value:
         return self._graph.op("Reshape", self._positions, self._graph.integers(-1))
+
+    @property
+    def _positions(self) -> ir.Value:
+        return self._input("position_ids", ["batch", "tokens"])
 
     def wanted(self, x: ir.Value) -> ir.Value:
         """Each row's last position. A backend computes and sends whatever the graph returns."""
@@ -97,7 +104,10 @@ class StandardAttention(Attention):
         batch, tokens = graph.ops(2, "Split", self._batch_and_tokens, integers(1, 1))
         apart = op("Concat", batch, integers(spec.kv_heads, group), tokens, integers(-1), axis=0)
         visible = self._visible[spec.window or 0]
-        masked = op("Where", visible, op("Reshape", scores, apart), graph.scalar(_MASKED))
+        by_head = op("Reshape", scores, apart)
+        if self.bias is not None:
+            by_head = op("Add", by_head, self.bias)
+        masked = op("Where", visible, by_head, graph.scalar(MASKED))
         weights = op("Reshape", op("Softmax", masked, axis=-1), op("Shape", scores))
         attended = op("Reshape", op("MatMul", weights, value), integers(0, spec.heads, -1, size))
         attended = op("Transpose", attended, perm=[0, 2, 1, 3])

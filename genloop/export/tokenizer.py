@@ -5,10 +5,17 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from msgspec.structs import replace
 
-from genloop.export.files import optional_json, with_plain_json
+from genloop.export.files import has_encoder, optional_json, with_plain_json
+from genloop.export.seq2seq import MEL_BINS, save_seq2seq
 from genloop.protocol.errors import SetupError
-from genloop.protocol.manifest import GENERATION_CONFIG_FILE, TOKENIZER_FILE, GenerationManifest
+from genloop.protocol.manifest import (
+    GENERATION_CONFIG_FILE,
+    TOKENIZER_FILE,
+    Callee,
+    GenerationManifest,
+)
 
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "tekken.json")
 _JSON_FILES = (
@@ -35,8 +42,11 @@ def save_tokenizer(source: Path, destination: Path) -> GenerationManifest:
     (destination / GENERATION_CONFIG_FILE).write_text(json.dumps(generation_config, indent=2))
     start_ids = _special_ids(source, tokenizer, "bos_token_id")
     end_ids = _special_ids(source, tokenizer, "eos_token_id")
+    is_seq2seq = has_encoder(optional_json(source / "config.json"))
     return GenerationManifest(
-        start_id=start_ids[0] if start_ids else None, end_ids=tuple(sorted(set(end_ids)))
+        start_id=start_ids[0] if start_ids else None,
+        end_ids=tuple(sorted(set(end_ids))),
+        seq2seq=save_seq2seq(source, destination) if is_seq2seq else None,
     )
 
 
@@ -44,10 +54,30 @@ def model_hints(*folders: Path) -> dict[str, int | None]:
     """The context and head size that the first config.json in these folders gives."""
     fields = next(filter(None, (optional_json(folder / "config.json") for folder in folders)), {})
     hidden, heads = fields.get("hidden_size"), fields.get("num_attention_heads")
+    # T5's n_positions is only the length in training.
+    names = ("max_target_positions", "max_position_embeddings", "n_positions")
+    contexts = (fields.get(name) for name in names[: 2 if has_encoder(fields) else 3])
     return {
-        "context": fields.get("max_position_embeddings") or fields.get("n_positions"),
+        "context": next(filter(None, contexts), None),
         "head_size": fields.get("head_dim") or (hidden // heads if hidden and heads else None),
     }
+
+
+def with_encoder(
+    manifest: GenerationManifest, decoder: Callee, encoder: Callee | None, source: Path
+) -> GenerationManifest:
+    """The manifest for these graphs. `source` is where its tokenizer came from."""
+    seq2seq = manifest.seq2seq
+    if encoder and not seq2seq:
+        raise SetupError(
+            f"{source} has no config.json of an encoder-decoder model, so the decoder's start "
+            "token is not known. Give --tokenizer the checkpoint that the model was exported from."
+        )
+    if encoder and seq2seq and seq2seq.speech:
+        bins = optional_json(source / "config.json").get("num_mel_bins", MEL_BINS)
+        encoder = replace(encoder, audio_features=(bins, seq2seq.speech.window_frames))
+    callee = replace(decoder, encoder=encoder)
+    return replace(manifest, callee=callee, seq2seq=seq2seq if encoder else None)
 
 
 def _special_ids(folder: Path, tokenizer: Any, field: str) -> list[int]:

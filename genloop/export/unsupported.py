@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any
 
+from genloop.export.files import has_encoder
 from genloop.export.quantized.config import read_format
 from genloop.protocol.errors import SetupError
 
@@ -30,7 +31,21 @@ def check_config(config: dict[str, Any], families: Collection[str]) -> None:
             "The checkpoint's auto_map asks for remote code, which genloop never runs. If it is "
             f"an ordinary {model_type} model, remove auto_map from config.json."
         )
+    if has_encoder(config):
+        _check_generates(config)
     read_format(config)
+
+
+def _check_generates(config: dict[str, Any]) -> None:
+    """The same model_type stands for a classifier, or for one half alone."""
+    architectures = config.get("architectures")
+    classes = [str(name) for name in architectures] if isinstance(architectures, list) else []
+    whole = ("ForConditionalGeneration", "WithLMHeadModel", "BartModel", "T5Model", "WhisperModel")
+    if classes and not any(name.endswith(whole) for name in classes):
+        raise SetupError(
+            f"The checkpoint is a {classes[0]}, and not an encoder with a decoder that generates. "
+            "Export it to ONNX, and serve it on Triton's onnxruntime backend."
+        )
 
 
 def _why_no_family(config: dict[str, Any], families: Collection[str], has_remote_code: bool) -> str:
@@ -45,9 +60,9 @@ def _why_no_family(config: dict[str, Any], families: Collection[str], has_remote
     is_seq2seq = key in kinds.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES and not generates
     if config.get("is_encoder_decoder", is_seq2seq):
         return (
-            f"{start}, an encoder-decoder model, and genloop's graph has no encoder or "
-            "cross-attention. Deploy its two halves as Triton models and write the loop with "
-            "genloop.triton, or choose a decoder-only model."
+            f"{start}. Of the encoder-decoder models, genloop exports bart, t5 and whisper. Export "
+            "this one with `optimum-cli export onnx --task text2text-generation-with-past`, and "
+            "give genloop its decoder_model_merged.onnx."
         )
     is_encoder = key in kinds.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not generates
     if is_encoder or (not generates and any(name.endswith(_ENCODER_TASKS) for name in classes)):

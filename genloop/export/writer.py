@@ -8,9 +8,15 @@ from msgspec.structs import replace
 from genloop.export.checkpoint import read_decoder
 from genloop.export.graph import StepGraph
 from genloop.export.saving import Progress
-from genloop.export.tokenizer import save_tokenizer
+from genloop.export.tokenizer import save_tokenizer, with_encoder
 from genloop.export.weights import Weights
-from genloop.protocol.manifest import GRAPH_FILE, TOKENIZER_FILE, Target, write_manifest
+from genloop.protocol.manifest import (
+    ENCODER_FILE,
+    GRAPH_FILE,
+    TOKENIZER_FILE,
+    Target,
+    write_manifest,
+)
 from genloop.protocol.onnx_header import read_header
 
 
@@ -23,8 +29,10 @@ def write_export(
     manifest = save_tokenizer(source, generation)
     graph.save(step, progress)
     if target.standard:
-        callee = replace(read_header(step / GRAPH_FILE), context=decoder.context)
-        manifest = replace(manifest, callee=callee)
+        context = decoder.context if decoder.limits_context else None
+        encoder = read_header(step / ENCODER_FILE) if decoder.encoder else None
+        callee = replace(read_header(step / GRAPH_FILE), context=context)
+        manifest = with_encoder(manifest, callee, encoder, source)
     else:
         # The step model samples, and its grammars need the vocabulary.
         (step / TOKENIZER_FILE).parent.mkdir()

@@ -29,8 +29,12 @@ class OutputState:
         index: int,
         tokenizer: Tokenizer,
         plan: ReplyPlan | None = None,
+        encoder_ids: list[int] | None = None,
     ) -> None:
-        """`index` tells apart the sequences that answer through one sink."""
+        """`index` tells apart the sequences that answer through one sink.
+
+        With `encoder_ids`, those are what the client gave, and `prompt` is the decoder's.
+        """
         options = request.options
         skip_special = options.skip_special_tokens
         self.finish_reason: FinishReason | None = None
@@ -52,6 +56,7 @@ class OutputState:
         includes_stop = options.include_stop_str_in_output
         self._stops = StopMatcher(options.stop, includes_stop, skipped, spelling)
         self._prompt_length = len(prompt)
+        self._input_length = len(encoder_ids or prompt)
         self._length = len(prompt)
         self._unsearched_length = len(prompt) + options.min_tokens
         """Up to this length, neither a stop string nor a stop rule ends the sequence."""
@@ -70,8 +75,8 @@ class OutputState:
             self._prompt_logprobs.append(None)
             self._first_prompt_token = self._logprob(next(self._unscored), 0.0, 0)
         if request.echo_prompt:
-            given = request.prompt
-            echo = given if isinstance(given, str) else tokenizer.decode(prompt, skip_special)
+            given, ids = request.prompt, encoder_ids or prompt
+            echo = given if isinstance(given, str) else tokenizer.decode(ids, skip_special)
             self._pieces.append(echo)
 
     @property
@@ -123,7 +128,7 @@ class OutputState:
             self._reply = None
         text = "".join(self._pieces)
         self._pieces.clear()
-        output = Output(text, ids, self._prompt_length, self.finish_reason, self._index)
+        output = Output(text, ids, self._input_length, self.finish_reason, self._index)
         if self._logprobs:
             output.logprobs = [*map(self._chosen_logprob, tokens, self._logprobs)]
             self._logprobs.clear()

@@ -59,9 +59,18 @@ class Sender:
     as one response, and the backlog does not grow.
     """
 
-    def __init__(self, on_end: Callable[[Stream], None], profile: StepProfile) -> None:
-        """`on_end` is called just before a stream's last response is sent."""
+    def __init__(
+        self,
+        on_end: Callable[[Stream], None],
+        on_progress: Callable[[Stream], None],
+        profile: StepProfile,
+    ) -> None:
+        """`on_end` is called just before a stream's last response is sent.
+
+        `on_progress` is called whenever a stream's updates have been read and it is still open.
+        """
         self._on_end = on_end
+        self._on_progress = on_progress
         self._profile = profile
         self._changed = threading.Condition(threading.Lock())
         # These are ordered sets.
@@ -159,6 +168,8 @@ class Sender:
                 self._end(stream, state.error)
             elif failure:
                 self._end(stream, failure.as_error())
+            else:
+                self._on_progress(stream)
         self._profile.add("send", start)
 
     def _end(self, stream: Stream, last: Output | GenloopError) -> None:

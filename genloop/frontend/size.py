@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from genloop.protocol.request import Chat, Request
+from genloop.protocol.request import Audio, Chat, Request
 
 # Work is counted in characters to tokenize. This many take a few milliseconds.
 _LARGE = 8192
@@ -36,6 +36,8 @@ def _costs(request: Request) -> Iterator[int]:
         yield from _json_costs([prompt.messages, prompt.variables])
         for tool in prompt.reply.tools if prompt.reply else ():
             yield from _json_costs([tool.name, tool.description, tool.parameters])
+    elif isinstance(prompt, Audio):
+        yield _LARGE  # Even a short recording's features take that long.
     else:
         yield len(prompt)
 

@@ -62,9 +62,7 @@ _UNSUPPORTED: dict[str, tuple[object, ...]] = {
     "kv_transfer_params": (),
     # Those of transformers and of other servers
     "do_sample": (True,),
-    "num_beams": (1,),
     "beam_width": (1,),
-    "no_repeat_ngram_size": (0,),
     "typical_p": (1,),
     "top_a": (0,),
     "tfs_z": (1,),
@@ -112,7 +110,7 @@ _OTHER_NAMES = {
     "sampling_params": "its keys in the body itself",
     "sampling_parameters": "its keys in the body itself",
 }
-_OPTIONS = frozenset((*options.TYPES, *options.UNSUPPORTED, "best_of")) - {"extra_args"}
+_OPTIONS = {*options.TYPES, *options.UNSUPPORTED, *options.VLLM_BEAM_OPTIONS} - {"extra_args"}
 # The keys that the gateway reads itself, on one route or on both.
 _ROUTE_KEYS = frozenset(
     (
@@ -121,7 +119,7 @@ _ROUTE_KEYS = frozenset(
         *("add_generation_prompt", "continue_final_message", "vllm_xargs"),
     )
 )
-_BODY_KEYS = _OPTIONS | _ROUTE_KEYS
+_BODY_KEYS = _ROUTE_KEYS | _OPTIONS
 _REAL_KEYS = _BODY_KEYS | {"tools", "tool_choice", "parallel_tool_calls", "reasoning_effort"}
 # These are other servers' keys, which only look like a misspelling of one of ours.
 _LOOKALIKES = frozenset(("reasoning_format",))

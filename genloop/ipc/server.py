@@ -137,7 +137,9 @@ class _Router:
     def _admit(self, adds: list[Add]) -> None:
         logits_size = logits_bytes(adds, self._capacity.vocabulary)
         with self._lock:
-            ticket = self._admission.reserve(len(adds), is_probe=adds[0].is_probe)
+            ticket = self._admission.reserve(
+                len(adds), is_probe=adds[0].is_probe or adds[0].is_continuation
+            )
             try:
                 self._admission.reserve_logits(ticket, logits_size)
             except GenloopError:

@@ -34,6 +34,7 @@ from genloop.repository.cache import Progress, cache_folder
 from genloop.repository.front_models import dialect_models
 from genloop.repository.hosting import host_onnx_models
 from genloop.repository.janitor import janitor
+from genloop.repository.layout import VERSION
 
 _KEPT_LOGS = 20
 _BASE_POOL_BYTES = 64 << 20
@@ -161,12 +162,12 @@ def _pool_sizes(folder: Path, models: Mapping[str, list[str]]) -> dict[int, int]
 
 
 def _pool_bytes(folder: Path, name: str, step_name: str) -> int:
-    if read_manifest(folder / name / exports.VERSION, GenerationManifest).callee:
+    if read_manifest(folder / name / VERSION, GenerationManifest).callee:
         return _LARGE_POOL_BYTES
     parameters = parameters_of(read_config(folder / step_name))
     if "file" in parameters:
         return 0  # A hosted ONNX file sends neither its cache nor its logits.
-    step = read_manifest(folder / step_name / exports.VERSION, StepManifest)
+    step = read_manifest(folder / step_name / VERSION, StepManifest)
     limits = Limits.from_parameters(parameters)
     # There is room for two steps' fp16 logits, since one step's may outlive the next one's start.
     return 4 * step.vocabulary * step_rows(limits.max_streams or DEFAULT_GPU_STREAMS)

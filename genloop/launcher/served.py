@@ -64,9 +64,11 @@ def choose_device(progress: Progress, gpus: Collection[int] = (0,)) -> DeviceKin
 
 
 def choose_precision(
-    device: DeviceKind, asked: Precision | None, gpus: Collection[int]
+    device: DeviceKind, asked: Precision | None, gpus: Collection[int], has_encoder: bool = False
 ) -> Precision | None:
     """A precision that all of these GPUs have, as far as this machine can see them."""
+    if has_encoder:
+        return asked  # Such a model is never exported in bf16, and T5 must not get fp16.
     visible = compute_capabilities() if device == "cuda" else {}
     capabilities = [visible[index] for index in gpus if index in visible]
     return precision_for(min(capabilities), asked) if capabilities else asked
@@ -112,17 +114,21 @@ def _write_models(folder: Path, served: Served, device: DeviceKind, progress: Pr
         return
     if served.tokenizer or served.overrides:
         raise SetupError("--tokenizer and --override are for an ONNX file, not a checkpoint.")
-    backend: Backend = "python" if has_in_place_attention() else "onnxruntime"
-    precision = choose_precision(device, served.precision, settings.gpus)
-    target = Target(device, precision, backend, served.quantization)
+    has_encoder = source.has_encoder(served.model)
+    backend: Backend = "python" if has_encoder or has_in_place_attention() else "onnxruntime"
+    precision = choose_precision(device, served.precision, settings.gpus, has_encoder)
+    target = Target(device, precision, backend, served.quantization, has_encoder)
     memory = replica_memory(device, settings.gpus)
-    if target.standard:
+    if has_encoder:
+        settings.check_encoder_decoder()
+    elif target.standard:
         settings.check_standard_graph(is_hosted=True)
         progress(
             f"ONNX Runtime {runtime_version()} is older than 1.32, so the standard graph is used. "
             "It copies the whole cache at every step and has no CUDA graphs: tokens come more "
             "slowly, and ever more so as the context grows."
         )
+    if target.standard:
         host_standard_export(
             cached_export(served.model, target, progress, memory), folder, settings, device
         )

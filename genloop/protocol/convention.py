@@ -1,22 +1,24 @@
 """Works out a step model's calling convention from the names and shapes of its tensors."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
-from typing import Literal, NoReturn, Self, get_args
+from dataclasses import dataclass, fields, replace
+from typing import Any, Literal, Self, get_args
 
+from genloop.protocol.encoder_convention import EncoderConvention, detect_encoder
 from genloop.protocol.errors import SetupError
 from genloop.protocol.limits import Capacity, Limits, parse_count
 from genloop.protocol.manifest import Callee
 from genloop.protocol.tensor import Signature, Tensor
+from genloop.protocol.tensor_set import FLOAT_BYTES, INTEGERS, MASK_TYPES, TensorSet
 
 Padding = Literal["left", "right", "none"]
 
 PREFILL_TOKENS = 256
 _DEFAULT_STREAMS = 16
+_DEFAULT_STREAMS_WITH_ENCODER = 32
+"""These models often search with several beams, and each takes a stream."""
 _DEFAULT_CONTEXT = 2048
 _UNKNOWN_CONTEXT = 1024
-_INTEGERS = ("INT32", "INT64")
-_FLOAT_BYTES = {"FP16": 2, "BF16": 2, "FP32": 4}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +33,7 @@ class Overrides:
     present_prefix: str = "present"
     head_size: str | None = None
     padding: str | None = None
+    encoder_file: str | None = None
 
     @classmethod
     def names(cls) -> list[str]:
@@ -77,15 +80,20 @@ class Convention:
     """The input of optimum's merged decoder that says whether the past is to be used."""
     max_batch: int | None
     padding: str | None
+    encoder: EncoderConvention | None = None
 
     def __str__(self) -> str:
+        start = "an encoder, then " if self.encoder else ""
         if not self.caches:
-            return "full sequence"
-        return f"past in, present out, cache tensors: {len(self.caches)}"
+            return f"{start}full sequence"
+        return f"{start}past in, present out, cache tensors: {len(self.caches)}"
 
-    @property
-    def outputs(self) -> list[str]:
-        return [self.logits, *self.caches.values()]
+    def outputs_for(self, inputs: Mapping[str, Any]) -> list[str]:
+        """The outputs to ask for in a call with these inputs."""
+        names = [self.logits, *self.caches.values()]
+        if self.encoder and self.cache_switch and not inputs[self.cache_switch][0]:
+            names += self.encoder.from_first_call.values()
+        return names
 
     @property
     def takes_prompt_chunks(self) -> bool:
@@ -103,18 +111,19 @@ class Convention:
     @property
     def cache_bytes_per_token(self) -> int:
         pasts = [self.inputs[name] for name in self.caches]
-        return sum(_FLOAT_BYTES[dtype] * dims[1] * dims[3] for dtype, dims in pasts)
+        return sum(FLOAT_BYTES[dtype] * dims[1] * dims[3] for dtype, dims in pasts)
 
 
 def detect(name: str, callee: Callee, overrides: Overrides, tokenizer_size: int = 0) -> Convention:
     """Recognize the model's tensors, or raise a SetupError that says what was expected of them."""
-    inputs = _TensorSet(name, "input", callee.inputs)
-    outputs = _TensorSet(name, "output", callee.outputs)
+    inputs = TensorSet(name, "input", callee.inputs)
+    outputs = TensorSet(name, "output", callee.outputs)
+    encoder = detect_encoder(callee.encoder, inputs, outputs)
     caches = _pair_caches(inputs, outputs, overrides)
     cache_switch = inputs.take(None, "use_cache_branch") if caches else None
-    mask = inputs.take(overrides.mask_input, "attention_mask")
-    positions = inputs.take(overrides.positions_input, "position_ids")
-    ids = inputs.take(overrides.ids_input, "input_ids")
+    mask = inputs.take(overrides.mask_input, "attention_mask", "decoder_attention_mask")
+    positions = inputs.take(overrides.positions_input, "position_ids", "cache_position")
+    ids = inputs.take(overrides.ids_input, "input_ids", "decoder_input_ids")
     if not ids:
         ids = inputs.take_only("token ids", "ids_input")
     logits = outputs.take(overrides.logits_output, "logits")
@@ -123,14 +132,16 @@ def detect(name: str, callee: Callee, overrides: Overrides, tokenizer_size: int 
     if inputs.remaining:
         inputs.refuse("only token ids, a mask, positions and a past", inputs.remaining)
 
-    for tensor in filter(None, (ids, positions)):
-        inputs.check(tensor, _INTEGERS, ranks=[2], shape="[batch, tokens]")
+    inputs.check(ids, INTEGERS, ranks=[2], shape="[batch, tokens]")
+    if positions:
+        # Without a mask, a call's rows are equally long, and may share one row of positions.
+        inputs.check(positions, INTEGERS, ranks=[2] if mask else [1, 2], shape="[batch, tokens]")
     if mask:
-        inputs.check(mask, (*_INTEGERS, "BOOL", "FP16", "FP32"), ranks=[2], shape="[batch, tokens]")
+        inputs.check(mask, MASK_TYPES, ranks=[2], shape="[batch, tokens]")
     if cache_switch:
         inputs.check(cache_switch, ("BOOL",), ranks=[1], shape="[1]")
     shapes = "[batch, tokens, vocabulary] or [batch, vocabulary]"
-    _, dims = outputs.check(logits, tuple(_FLOAT_BYTES), ranks=[2, 3], shape=shapes)
+    _, dims = outputs.check(logits, tuple(FLOAT_BYTES), ranks=[2, 3], shape=shapes)
     if 0 < dims[-1] < tokenizer_size:
         outputs.refuse(f"logits for the tokenizer's {tokenizer_size} tokens", [logits])
     last_only = dims[1:-1] in ((), (1,))
@@ -139,7 +150,7 @@ def detect(name: str, callee: Callee, overrides: Overrides, tokenizer_size: int 
         inputs.refuse("token ids whose batch size and length can vary", [ids])
 
     head_size = parse_count("head_size", overrides.head_size) if overrides.head_size else None
-    for past in caches:
+    for past in (*caches, *(encoder.from_first_call if encoder else ())):
         inputs.tensors[past] = _complete_past(inputs, past, head_size or callee.head_size)
     return Convention(
         inputs=inputs.tensors,
@@ -153,6 +164,7 @@ def detect(name: str, callee: Callee, overrides: Overrides, tokenizer_size: int 
         cache_switch=cache_switch,
         max_batch=_known(batch) or callee.max_batch,
         padding=overrides.padding if mask else "none",
+        encoder=encoder,
     )
 
 
@@ -165,8 +177,10 @@ def capacity_for(convention: Convention, callee: Callee, limits: Limits) -> Capa
     if max_length:
         limits.check_context(max_length)
     context = limits.max_context or min(max_length or _UNKNOWN_CONTEXT, _DEFAULT_CONTEXT)
-    streams = limits.max_streams or _DEFAULT_STREAMS
+    encoder = convention.encoder
+    streams = limits.max_streams or (_DEFAULT_STREAMS_WITH_ENCODER if encoder else _DEFAULT_STREAMS)
     per_stream = context * convention.cache_bytes_per_token
+    per_stream += encoder.bytes_per_stream(convention.inputs, context) if encoder else 0
     if limits.cache_memory and per_stream:
         if per_stream > limits.cache_memory:
             raise SetupError(
@@ -175,52 +189,14 @@ def capacity_for(convention: Convention, callee: Callee, limits: Limits) -> Capa
             )
         streams = min(streams, limits.cache_memory // per_stream)
     prefill = PREFILL_TOKENS if convention.takes_prompt_chunks else context * streams
-    return Capacity(context, streams, streams, context, prefill, convention.vocabulary or 0)
+    capacity = Capacity(context, streams, streams, context, prefill, convention.vocabulary or 0)
+    if not encoder:
+        return capacity
+    features = encoder.audio_features
+    return replace(capacity, encoder_tokens=0 if features else context, audio_features=features)
 
 
-class _TensorSet:
-    """A model's inputs or its outputs. Each is taken out of `remaining` as it is recognized."""
-
-    def __init__(
-        self, model: str, side: str, tensors: Mapping[str, tuple[str, tuple[int, ...]]]
-    ) -> None:
-        self._model = model
-        self._side = side
-        self.tensors = {name: Tensor(*tensor) for name, tensor in tensors.items()}
-        self.remaining = list(tensors)
-
-    def take(self, required: str | None, usual: str = "") -> str | None:
-        """Take the tensor that an override names, or else the one with the usual name, if any."""
-        if required and required not in self.remaining:
-            self.refuse(f"an {self._side} named {required}", self.remaining)
-        name = required or next((name for name in self.remaining if name.lower() == usual), None)
-        if name:
-            self.remaining.remove(name)
-        return name
-
-    def take_only(self, what: str, override: str) -> str:
-        if len(self.remaining) != 1:
-            self.refuse(
-                f"one {self._side} for the {what} (the override {override} names it)",
-                self.remaining,
-            )
-        return self.remaining.pop()
-
-    def check(self, name: str, dtypes: tuple[str, ...], ranks: list[int], shape: str) -> Tensor:
-        tensor = self.tensors[name]
-        if tensor.dtype not in dtypes or len(tensor.dims) not in ranks:
-            self.refuse(f"{name} to be {' or '.join(dtypes)} {shape}", [name])
-        return tensor
-
-    def refuse(self, expected: str, names: list[str]) -> NoReturn:
-        found = ", ".join(f"{name} {self.tensors[name]}" for name in names[:6]) or "none"
-        more = f" and {len(names) - 6} more" if len(names) > 6 else ""
-        raise SetupError(
-            f"Of the model {self._model}, expected {expected}, and found {found}{more}."
-        )
-
-
-def _pair_caches(inputs: _TensorSet, outputs: _TensorSet, overrides: Overrides) -> dict[str, str]:
+def _pair_caches(inputs: TensorSet, outputs: TensorSet, overrides: Overrides) -> dict[str, str]:
     prefixes = [overrides.past_prefix] if overrides.past_prefix else ["past_key_values", "past"]
     caches = {}
     for name in list(inputs.remaining):
@@ -237,10 +213,10 @@ def _pair_caches(inputs: _TensorSet, outputs: _TensorSet, overrides: Overrides) 
     return caches
 
 
-def _complete_past(inputs: _TensorSet, name: str, head_size: int | None) -> Tensor:
+def _complete_past(inputs: TensorSet, name: str, head_size: int | None) -> Tensor:
     """Return the past input with every size filled in that is needed to make an empty one."""
     shape = "[batch, heads, past, head size]"
-    dtype, (batch, heads, past, size) = inputs.check(name, tuple(_FLOAT_BYTES), [4], shape)
+    dtype, (batch, heads, past, size) = inputs.check(name, tuple(FLOAT_BYTES), [4], shape)
     known_size = _known(size) or head_size
     if heads < 1 or past > 0 or not known_size:
         inputs.refuse(

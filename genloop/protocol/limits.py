@@ -118,6 +118,14 @@ class Capacity:
     """Whether the model keeps a state for each slot, which cannot be rolled back or shared."""
     adapters: tuple[str, ...] = ()
     """The names of its LoRA adapters."""
+    encoder_tokens: int = 0
+    """The longest input of an encoder that reads text."""
+    audio_features: tuple[int, int] | None = None
+    """The mel bins and the frames of the input of an encoder that reads audio."""
+
+    @property
+    def has_encoder(self) -> bool:
+        return bool(self.encoder_tokens or self.audio_features)
 
     @property
     def rows(self) -> int:

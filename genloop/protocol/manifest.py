@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 
@@ -16,6 +16,9 @@ GRAPH_FILE = "model.onnx"
 WEIGHTS_FILE = "model.onnx.data"
 TOKENIZER_FILE = "tokenizer/tokenizer.json"
 GENERATION_CONFIG_FILE = "tokenizer/generation_config.json"
+MEL_FILTERS_FILE = "tokenizer/mel_filters.npy"
+ENCODER_FILE = "encoder/model.onnx"
+"""Where an export keeps an encoder, relative to the folder of its decoder."""
 
 DeviceKind = Literal["cpu", "cuda"]
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -34,8 +37,17 @@ class Target(msgspec.Struct, frozen=True):
     precision: Precision | None = None
     backend: Backend = "python"
     quantization: Quantization | None = None
+    has_encoder: bool = False
+    """An encoder-decoder model becomes two standard graphs, which the Python backend hosts."""
 
     def __post_init__(self) -> None:
+        if self.has_encoder and self.quantization:
+            raise SetupError("--quantize is not for an encoder-decoder model.")
+        if self.has_encoder and self.backend != "python":
+            raise SetupError(
+                "An encoder-decoder model is exported only for --backend python. For another, "
+                "deploy its two halves yourself, and run `genloop attach` with --encoder."
+            )
         if self.quantization and self.standard:
             raise SetupError(
                 "--quantize needs genloop's own graph: --backend python, and ONNX Runtime 1.32."
@@ -56,7 +68,7 @@ class Target(msgspec.Struct, frozen=True):
     @property
     def standard(self) -> bool:
         """Whether the graph has only standard operators, and passes its cache in and out."""
-        return self.backend != "python"
+        return self.backend != "python" or self.has_encoder
 
 
 class Callee(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,6 +79,39 @@ class Callee(msgspec.Struct, frozen=True, kw_only=True):
     context: int | None = None
     head_size: int | None = None
     max_batch: int | None = None
+    audio_features: tuple[int, int] | None = None
+    """For Whisper's encoder, the mel bins and frames of its input. optimum leaves them open."""
+    encoder: "Callee | None" = None
+    """For the decoder of an encoder-decoder model, its other half."""
+
+
+class Speech(msgspec.Struct, frozen=True, kw_only=True):
+    """How a Whisper model takes its audio, and the tokens that say what to do with it."""
+
+    hop: int
+    """The samples from one frame of features to the next."""
+    window_frames: int
+    languages: dict[str, int]
+    """Each language's token, by its code. A model for English alone has none, and no tasks."""
+    tasks: dict[str, int]
+    previous_text_id: int | None
+    no_timestamps_id: int
+    """Every id above this one is a timestamp."""
+    max_initial_timestamp: int
+
+
+class Seq2Seq(msgspec.Struct, frozen=True, kw_only=True):
+    """What the generation config of an encoder-decoder checkpoint says."""
+
+    decoder_start_id: int
+    forced_first_id: int | None = None
+    forced_last_id: int | None = None
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()
+    bad_sequences: tuple[tuple[int, ...], ...] = ()
+    defaults: dict[str, Any] = {}
+    """Options by name, for the requests that leave them out."""
+    speech: Speech | None = None
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
@@ -82,6 +127,7 @@ class GenerationManifest(Manifest, frozen=True, kw_only=True):
     end_ids: tuple[int, ...]
     callee: Callee | None = None
     """This is None if the step model is genloop's own, since that describes itself."""
+    seq2seq: Seq2Seq | None = None
 
 
 class CacheTensor(msgspec.Struct, frozen=True):

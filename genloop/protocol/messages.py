@@ -6,16 +6,24 @@ from typing import Any, NamedTuple, Protocol
 from genloop.protocol.errors import Failure
 from genloop.protocol.profile import StepProfile
 from genloop.protocol.report import Report
-from genloop.protocol.request import FinishReason, Structure
+from genloop.protocol.request import EarlyStopping, FinishReason, Structure
 from genloop.protocol.sampling import SamplingParams, TokenLogprobs
 from genloop.protocol.scope import DEFAULT_SCOPE, Scope
-from genloop.protocol.step import WorkerInfo
+from genloop.protocol.step import EncoderInput, WorkerInfo
 
 
 class GrammarRequest(NamedTuple):
     grammar_id: int
     """The `n` sequences of a prompt have the same id, and share one compilation."""
     structure: Structure
+
+
+class BeamRequest(NamedTuple):
+    """The `n` sequences of a prompt share one search, and get its `n` best hypotheses."""
+
+    sequence_ids: list[int]
+    length_penalty: float
+    early_stopping: EarlyStopping
 
 
 class Add(NamedTuple):
@@ -32,6 +40,11 @@ class Add(NamedTuple):
     is_probe: bool = False
     """A probe ends as soon as a step succeeds for anyone, and is left out of the metrics."""
     scope: Scope = DEFAULT_SCOPE
+    beams: BeamRequest | None = None
+    encoder_input: EncoderInput | None = None
+    """For an encoder-decoder model, whose `prompt` is only the decoder's first tokens."""
+    is_continuation: bool = False
+    """Whether it is a recording's next window, which neither queues again nor can be refused."""
 
 
 class Abort(NamedTuple):

@@ -24,6 +24,8 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     samples_in_step_model: bool = False
     adapters: tuple[str, ...] | None = ()
     """The names of its LoRA adapters. They are unknown until a request or a probe has come."""
+    has_encoder: bool = False
+    """Whether its output answers the prompt, as a translation does, and does not continue it."""
     last_call: list[Traffic]
     steps: int
     reused_tokens: int

@@ -16,9 +16,13 @@ MAX_BIASES = 1024
 MAX_BAD_WORDS = 1024
 MAX_LOGPROBS = 20
 MAX_N = 128
+MAX_BEAMS = 32
+MAX_NGRAM_SIZE = 64
 MAX_SALT_LENGTH = 1024
 MAX_STRUCTURE_CHARACTERS = 128 << 10
 MAX_REPLY_STRUCTURE_CHARACTERS = 1 << 20
+SAMPLING_RATE = 16_000
+MAX_AUDIO_SECONDS = 30 * 60
 UNLIMITED = 2**63 - 1
 LOWEST_LOGPROB = -9999.0
 """Any lower log probability is reported as this, since JSON has no infinity."""
@@ -38,12 +42,16 @@ _RANGES: dict[str, tuple[float, float]] = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "seed": (-(2**63), 2**64 - 1),
+    "num_beams": (1, MAX_BEAMS),
+    "length_penalty": (-10, 10),
+    "no_repeat_ngram_size": (0, MAX_NGRAM_SIZE),
 }
 # A temperature below this counts as greedy. Dividing by it could overflow float32, and would not
 # change which token is drawn.
 _GREEDY_BELOW = 1e-5
 
 
+EarlyStopping = bool | Literal["never"]
 StopRule = Callable[[tuple[int, ...], str], object]
 """Given an output's token ids and text so far, it returns something true to end that output."""
 
@@ -115,6 +123,11 @@ class Options:
     lora_name: str | None = None
     cache_salt: str | None = None
     """Only requests with the same salt share what the prefix cache holds."""
+    # These four are transformers', with its defaults.
+    num_beams: int = 1
+    length_penalty: float = 1.0
+    early_stopping: EarlyStopping = False
+    no_repeat_ngram_size: int = 0
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -130,6 +143,8 @@ class Options:
                 f"{'ignore_eos' if self.ignore_eos else 'min_tokens'} cannot go with "
                 "structured_outputs, whose grammar says where the text ends"
             )
+        if self.num_beams > 1 and (conflict := self.conflict_with_beams(self.num_beams)):
+            raise InvalidRequestError(f"{conflict} cannot go with num_beams = {self.num_beams}")
         if self.cache_salt == "":
             raise InvalidRequestError("cache_salt is empty; leave it out to share the cache")
         for what, size, limit in (
@@ -147,6 +162,17 @@ class Options:
             if not -100 <= bias <= 100:
                 raise InvalidRequestError(f"logit_bias must be from -100 to 100, not {bias}")
 
+    def conflict_with_beams(self, num_beams: int) -> str | None:
+        """The option, if any, that a search with this many beams could not honour."""
+        conflicts = {
+            f"n = {self.n}": self.n > num_beams,
+            "structured_outputs": self.structured_outputs is not None,
+            "prompt_logprobs": self.prompt_logprobs is not None,
+            "logprobs above 0": bool(self.logprobs),
+            "max_tokens = 0": not self.max_tokens,
+        }
+        return next((name for name, is_conflict in conflicts.items() if is_conflict), None)
+
     @property
     def greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW or self.top_p == 0
@@ -163,10 +189,44 @@ class Chat:
 
 
 @dataclass(frozen=True, slots=True)
+class Audio:
+    """A recording for a speech model, and what to make of it."""
+
+    samples: Any
+    """A one-dimensional FP32 array of one channel, at `SAMPLING_RATE`."""
+    language: str | None = None
+    """A code such as "de". Without one, the model detects the language."""
+    task: str = "transcribe"
+    timestamps: bool = False
+    """Whether to split the text into timed segments. A recording of several windows always is."""
+    previous_text: str = ""
+    """The model takes this for what was said before, and follows its spelling and style."""
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """A timed piece of a transcript. Its times are seconds from the recording's start."""
+
+    start: float
+    end: float
+    text: str
+    token_ids: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Transcript:
+    """What an output says of a recording beside its text."""
+
+    language: str | None
+    segments: list[Segment]
+    """Those that have ended since the last output."""
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One prompt and what to do with it, whichever dialect it arrived in."""
 
-    prompt: str | list[int] | Chat
+    prompt: str | list[int] | Chat | Audio
     options: Options = field(default_factory=Options)
     streaming: bool = False
     echo_prompt: bool = False
@@ -234,6 +294,7 @@ class Output:
     """Beside that None, the token itself, with a logprob and a rank of 0."""
     num_cached_tokens: int = 0
     """How many of the prompt's tokens came from the prefix cache. The first token brings it."""
+    transcript: Transcript | None = None
 
 
 def _max_length(texts: tuple[str, ...]) -> int:

@@ -211,6 +211,16 @@ class Settings:
         if self.sample_in == "step_model" and not is_hosted:
             raise SetupError(f"--sample-in step_model needs {needs}.")
 
+    def check_encoder_decoder(self) -> None:
+        for flag, is_given in (
+            ("--speculate", self.speculate),
+            ("--lora", self.lora),
+            ("--prefix-cache", self.prefix_cache),
+            ("--sample-in generation_model", self.sample_in == "generation_model"),
+        ):
+            if is_given:
+                raise SetupError(f"{flag} is not for an encoder-decoder model.")
+
     def check_recurrent_model(self) -> None:
         """Refuses the settings that would have to share or roll back a recurrent state."""
         for flag, is_on in (("--speculate", self.speculate), ("--prefix-cache", self.prefix_cache)):

@@ -46,6 +46,16 @@ class WorkerInfo(Struct, frozen=True, kw_only=True):
     """Whether a span may ask for the logits of more than its last position."""
 
 
+class EncoderInput(Struct, frozen=True, array_like=True):
+    """What an encoder reads: token ids, or the features of a window of audio."""
+
+    key: int
+    """The sequences of a request have the same key, and share one run of the encoder."""
+    ids: list[int] = []
+    features: bytes = b""
+    """FP32 values, in the shape `Capacity.audio_features`."""
+
+
 class NewSequence(Struct, array_like=True):
     """Puts a sequence in a slot. It stays there until the slot is released."""
 
@@ -55,6 +65,28 @@ class NewSequence(Struct, array_like=True):
     params: SamplingParams
     grammar: int | None = None
     """The id of a grammar that the worker has reported as compiled."""
+    encoder_key: int | None = None
+    """The key of one of the plan's `encoder_inputs`."""
+
+
+class Fork(Struct, array_like=True):
+    """Makes a slot's sequence that of another slot, or of itself, with one more token."""
+
+    parent: int
+    slot: int
+    length: int
+    """The parent's, before the new token."""
+    token: int
+
+
+class BeamSpan(Struct, array_like=True):
+    """Says that a span's row of logits continues a beam."""
+
+    span: int
+    search: int
+    """The beams of one search have the same number, and are next to each other in the batch."""
+    score: float
+    """The sum of the log probabilities of the beam's tokens."""
 
 
 class Batch(Struct, array_like=True):
@@ -77,6 +109,7 @@ class Batch(Struct, array_like=True):
     scored: list[int] = []
     """For each span, how many positions before the sampled ones score the prompt token that
     follows them. Empty if none do."""
+    beams: list[BeamSpan] = []
 
 
 class Draft(Struct, array_like=True):
@@ -96,7 +129,9 @@ class StepPlan(Struct, kw_only=True, omit_defaults=True):
     dropped_grammars: list[int] = []
     new_grammars: dict[int, Structure] = {}
     """To compile in the background, by id."""
+    forks: list[Fork] = []
     released_slots: list[int] = []
+    encoder_inputs: list[EncoderInput] = []
     new_sequences: list[NewSequence] = []
     drafts: list[Draft] = []
     draft_batches: list[Batch] = []
@@ -120,6 +155,9 @@ class StepResult(Struct, kw_only=True, omit_defaults=True):
     """Each span's new tokens, up to and including the first that differs from its draft."""
     errors: dict[int, str] = {}
     """Why a span could draw no token after those that it has."""
+    candidates: dict[int, list[tuple[int, float]]] = {}
+    """For a beam, those of its next tokens that are among its search's best, with their scores.
+    The best comes first. A beam's entry in `tokens` means nothing."""
     logprobs: dict[int, list[TokenLogprobs]] = {}
     scores: dict[int, bytes] = {}
     """The packed log probabilities of the prompt tokens that the span has scored."""

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from genloop.protocol.manifest import WEIGHTS_FILE, Target
 from genloop.protocol.settings import Settings
-from genloop.repository import cache, exports, source
+from genloop.repository import cache, source
 from genloop.repository.adapters import add_adapters, read_adapters, warn_of_other_bases
+from genloop.repository.layout import VERSION
 
 
 def with_adapters(
@@ -32,7 +33,7 @@ def with_adapters(
         progress(f"Adding the adapters {', '.join(adapters)}")
         for model in filter(Path.is_dir, export.iterdir()):
             shutil.copytree(model, folder / model.name, copy_function=_copy_or_share)
-        add_adapters(folder / Settings().step_name / exports.VERSION, adapters, checkpoint)
+        add_adapters(folder / Settings().step_name / VERSION, adapters, checkpoint)
 
     cache.keep(adapted, write, progress)
     return adapted

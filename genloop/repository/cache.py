@@ -15,7 +15,7 @@ from genloop import __version__
 from genloop.protocol import manifest
 from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
-from genloop.repository import configs, exports, merging, source
+from genloop.repository import configs, exports, layout, merging, source
 from genloop.repository.fit import Destination
 from genloop.repository.scratch import flush, scratch_folder
 
@@ -148,7 +148,9 @@ def _exporter_identity() -> list[str]:
     """The exporter's source counts too, because in a clone it changes while the version stays."""
     # The export package is read and not imported, since a warm start has no need of transformers.
     sources = sorted((Path(__file__).parents[1] / "export").rglob("*.py"))
-    sources += [Path(inspect.getfile(module)) for module in (configs, exports, manifest, merging)]
+    sources += [
+        Path(inspect.getfile(module)) for module in (configs, exports, layout, manifest, merging)
+    ]
     with source.needs_export_extra():
         versions = [metadata.version(name) for name in _EXPORTER_LIBRARIES]
     return [__version__, *versions, *source_digests(sources)]

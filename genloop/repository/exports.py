@@ -23,13 +23,13 @@ from genloop.repository import configs
 from genloop.repository.adapters import add_adapters, read_adapters, warn_of_other_bases
 from genloop.repository.bundle import bundle_packages
 from genloop.repository.frontends import frontends_for_this_machine
+from genloop.repository.layout import VERSION, write_replica, write_source
 from genloop.repository.merging import merged
+from genloop.repository.onnx_file import host_standard_export, keep_graphs
 from genloop.repository.scratch import flush, scratch_folder
 from genloop.repository.source import fetch, needs_export_extra
 from genloop.repository.user_files import add_user_files
 from genloop.text.tokenizer import check_same_tokens
-
-VERSION = "1"
 
 Progress = Callable[[str], None]
 
@@ -47,7 +47,22 @@ def write_models(
     with merged(checkpoint, folder, target) as whole:
         _write_graphs(whole, folder, settings, target, progress)
         add_adapters(_version_folders(folder, settings)[1], adapters, whole)
-    _write_configs(folder, settings)
+    if not target.has_encoder:  # Those graphs get their configs from whoever hosts them.
+        _write_configs(folder, settings)
+
+
+def _write_lasting_models(
+    checkpoint: Path, folder: Path, settings: Settings, target: Target, progress: Progress
+) -> None:
+    if target.has_encoder:
+        settings.check_encoder_decoder()
+        with scratch_folder(folder.parent) as scratch:
+            write_models(checkpoint, scratch, Settings(), target, progress)
+            host_standard_export(scratch, folder, settings, target.device)
+            keep_graphs(folder, settings)
+    else:
+        write_models(checkpoint, folder, settings, target, progress)
+    add_user_files(folder, settings)
 
 
 def _write_graphs(
@@ -73,11 +88,6 @@ def _write_graphs(
             write_draft_model(whole, draft, target, progress)
         _check_draft(generation, draft, settings)
     write_export(checkpoint, generation, step, target, progress)
-
-
-def write_source(version: Path, source: str) -> None:
-    version.mkdir(parents=True, exist_ok=True)
-    (version / "model.py").write_text(source)
 
 
 def check_destination(folder: Path, names: list[str], overwrite: bool) -> None:
@@ -121,16 +131,15 @@ def export_repository(
 ) -> None:
     if settings.in_process and target.backend == "tensorrt":
         raise SetupError("--in-process runs ONNX Runtime, so it cannot go with --backend tensorrt.")
-    if target.standard:
+    if target.backend != "python":
         settings.check_standard_graph()
     _check_nothing_is_left_over(folder, settings)
     with staging(folder) as staged:
-        write_models(checkpoint, staged, settings, target, progress)
-        add_user_files(staged, settings)
+        _write_lasting_models(checkpoint, staged, settings, target, progress)
         generation, step = _version_folders(staged, settings)
         if bundle and settings.in_process:
             bundle_packages(generation, target.device, "text", "graph")
-        elif bundle and target.standard:
+        elif bundle and target.backend != "python":
             bundle_packages(generation, target.device, "text", "configs")
         elif bundle:
             bundle_packages(generation, target.device, "text")
@@ -152,8 +161,7 @@ def export_step_model(
     """
     _check_nothing_is_left_over(folder, settings)
     with staging(folder) as staged:
-        write_models(checkpoint, staged, settings, target, progress)
-        add_user_files(staged, settings)
+        _write_lasting_models(checkpoint, staged, settings, target, progress)
         generation, step = _version_folders(staged, settings)
         (generation / "model.py").unlink()
         (generation.parent / CONFIG_FILE).rename(generation / CONFIG_FILE)
@@ -308,12 +316,3 @@ def _write_own_step_configs(folder: Path, settings: Settings, model: StepManifes
             draft_limits = limits.for_draft_model(draft.context)
             config = configs.step_config(draft_name, draft_limits, draft, gpu)
             write_replica(folder, settings.draft_name, draft_name, config)
-
-
-def write_replica(folder: Path, first_name: str, name: str, config: str) -> None:
-    """Write a replica's config. Its version folder is a link to that of the first replica."""
-    version = folder / name / VERSION
-    if not version.exists():
-        version.parent.mkdir()
-        version.symlink_to(Path("..", first_name, VERSION))
-    (version.parent / CONFIG_FILE).write_text(config)

@@ -11,7 +11,8 @@ from genloop.protocol.manifest import MANIFEST_FILE
 from genloop.protocol.model_config import CONFIG_FILE, read_config
 from genloop.protocol.settings import Settings
 from genloop.repository.configs import add_tensors, as_text
-from genloop.repository.exports import VERSION, generation_models
+from genloop.repository.exports import generation_models
+from genloop.repository.layout import VERSION
 from genloop.repository.scratch import scratch_folder
 
 _SOURCE = """\

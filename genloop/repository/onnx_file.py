@@ -1,5 +1,6 @@
 """The repository that serves a standard ONNX graph as it is, for one run. It links to the graph."""
 
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,8 +11,10 @@ from msgspec import structs
 from genloop.protocol.convention import Overrides, capacity_for, detect
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import (
+    ENCODER_FILE,
     GRAPH_FILE,
     TOKENIZER_FILE,
+    Callee,
     DeviceKind,
     GenerationManifest,
     read_manifest,
@@ -20,8 +23,8 @@ from genloop.protocol.manifest import (
 from genloop.protocol.model_config import CONFIG_FILE
 from genloop.protocol.settings import Settings
 from genloop.repository import configs, source
-from genloop.repository.exports import VERSION, write_replica, write_source
 from genloop.repository.frontends import frontends_for_this_machine
+from genloop.repository.layout import VERSION, write_replica, write_source
 from genloop.text.tokenizer import Tokenizer
 
 _TOKENIZER_FOLDER = Path(TOKENIZER_FILE).parent
@@ -37,7 +40,7 @@ def host_onnx_file(
 ) -> None:
     """A user's file. Without `tokenizer`, the one beside the file is used."""
     with source.needs_export_extra():
-        from genloop.export.tokenizer import model_hints, save_tokenizer
+        from genloop.export.tokenizer import model_hints, save_tokenizer, with_encoder
         from genloop.protocol.onnx_header import read_header
 
     callee = read_header(graph)
@@ -47,14 +50,18 @@ def host_onnx_file(
     callee = structs.replace(callee, **model_hints(graph.parent, files))
     generation = folder / settings.name / VERSION
     write_source(generation, configs.GENERATION_SOURCE)
-    manifest = structs.replace(save_tokenizer(files, generation), callee=callee)
+    encoder = None
+    if encoder_file := _find_encoder(graph, callee, overrides):
+        encoder = read_header(graph.parent / encoder_file)
+        overrides = {**overrides, "encoder_file": encoder_file}
+    manifest = with_encoder(save_tokenizer(files, generation), callee, encoder, files)
     _write_models(graph, manifest, folder, settings, device, overrides)
 
 
 def host_standard_export(
     export: Path, folder: Path, settings: Settings, device: DeviceKind
 ) -> None:
-    """A cached export of the standard graph, for an ONNX Runtime that cannot run genloop's own."""
+    """An export of the standard graph, for a model with an encoder or an older ONNX Runtime."""
     cached = Settings()
     texts = export / cached.name / VERSION
     generation = folder / settings.name / VERSION
@@ -62,7 +69,29 @@ def host_standard_export(
     shutil.copytree(texts / _TOKENIZER_FOLDER, generation / _TOKENIZER_FOLDER)
     graph = export / cached.step_name / VERSION / GRAPH_FILE
     manifest = read_manifest(texts, GenerationManifest)
-    _write_models(graph, manifest, folder, settings, device, {"padding": "left"})
+    overrides = {"padding": "left"} | ({"encoder_file": ENCODER_FILE} if manifest.seq2seq else {})
+    _write_models(graph, manifest, folder, settings, device, overrides)
+
+
+def keep_graphs(folder: Path, settings: Settings) -> None:
+    """Move the graphs that `host_standard_export` has linked to into the repository itself."""
+    link = folder / (settings.name if settings.in_process else settings.step_name)
+    link = link / VERSION / configs.STEP_FOLDER
+    graphs = link.resolve()
+    link.unlink()
+    graphs.rename(link)
+
+
+def _find_encoder(graph: Path, callee: Callee, overrides: Mapping[str, str]) -> str | None:
+    """The encoder's file, relative to the decoder's folder. optimum names the two alike."""
+    name = overrides.get("encoder_file")
+    if name and (Path(name).is_absolute() or ".." in Path(name).parts):
+        raise SetupError(f"encoder_file must be a file in {graph.parent}, not {name!r}.")
+    if name or not any("encoder" in tensor for tensor in callee.inputs):
+        return name
+    alike = re.sub(r"decoder(_with_past)?_model(_merged)?", "encoder_model", graph.name)
+    names = (name for name in (alike, "encoder_model.onnx") if name != graph.name)
+    return next((name for name in names if graph.with_name(name).exists()), None)
 
 
 def _write_models(
@@ -77,6 +106,8 @@ def _write_models(
     generation, step = folder / settings.name / VERSION, folder / settings.step_name / VERSION
     callee = manifest.callee
     assert callee
+    if callee.encoder:
+        settings.check_encoder_decoder()
     write_manifest(generation, manifest)
     size = Tokenizer.load(generation).size
     convention = detect(graph.name, callee, Overrides.from_parameters(overrides), size)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from genloop.export import files
 from genloop.export.weight_kinds import GGUF, explain_files, is_weights_file
 from genloop.protocol import adapters
 from genloop.protocol.errors import SetupError
@@ -90,6 +91,14 @@ def fetch(model: str, weights: bool = True, destination: Destination | None = No
     return folder
 
 
+def has_encoder(model: str) -> bool:
+    """Whether the checkpoint is an encoder-decoder model. This may download its config."""
+    if is_onnx_file(model):
+        return False
+    folder = find_local(model) or fetch(model, weights=False)
+    return files.has_encoder(files.optional_json(folder / "config.json"))
+
+
 def fetch_adapter(name: str) -> Path:
     """Return a LoRA adapter's folder, after downloading whatever it lacks."""
     folder = _folder(name)
@@ -145,11 +154,10 @@ def _check_fit(folder: Path, destination: Destination, remote: "Snapshot | None"
     """`remote` has the weights, if they have yet to be downloaded."""
     with needs_export_extra():
         from genloop.export.checkpoint import read_decoder
-        from genloop.export.files import read_json
         from genloop.export.quantized.config import read_format
         from genloop.export.size import exported_size, read_headers
 
-    decoder, stored = read_decoder(folder), read_format(read_json(folder / "config.json"))
+    decoder, stored = read_decoder(folder), read_format(files.read_json(folder / "config.json"))
     if decoder.is_recurrent:
         destination.settings.check_recurrent_model()
     if stored:

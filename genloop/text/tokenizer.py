@@ -6,13 +6,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import tokenizers
 
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import (
     GENERATION_CONFIG_FILE,
+    MEL_FILTERS_FILE,
     TOKENIZER_FILE,
     GenerationManifest,
+    Seq2Seq,
     read_manifest,
     require_file,
 )
@@ -47,6 +50,8 @@ class Tokenizer:
         end_ids: tuple[int, ...],
         template: ChatTemplate | None = None,
         generation_config: bytes | None = None,
+        seq2seq: Seq2Seq | None = None,
+        mel_filters: Any = None,
     ) -> None:
         # Some checkpoints ship with these switched on, which would silently alter prompts.
         backend.no_truncation()
@@ -70,6 +75,9 @@ class Tokenizer:
         self.end_ids = end_ids
         self.generation_config = generation_config
         """The checkpoint's generation_config.json. An older export lacks it."""
+        self.seq2seq = seq2seq
+        self.mel_filters = mel_filters
+        """For a speech model, the weight of each frequency in each mel bin."""
         self.template = (template or ChatTemplate()).bind(backend)
         self.text_of = functools.lru_cache(maxsize=1 << 16)(self._text_of)
         self._anchor = self.encode("a", add_special_tokens=False)
@@ -81,7 +89,11 @@ class Tokenizer:
         template = ChatTemplate.load(path.parent)
         config = folder / GENERATION_CONFIG_FILE
         generation_config = config.read_bytes() if config.exists() else None
-        return cls(_read(path), manifest.start_id, manifest.end_ids, template, generation_config)
+        seq2seq = manifest.seq2seq
+        takes_audio = seq2seq and seq2seq.speech
+        mel_filters = np.load(require_file(folder, MEL_FILTERS_FILE)) if takes_audio else None
+        ids = manifest.start_id, manifest.end_ids
+        return cls(_read(path), *ids, template, generation_config, seq2seq, mel_filters)
 
     @classmethod
     def for_step_model(cls, folder: Path, end_ids: tuple[int, ...]) -> Self:

@@ -21,6 +21,7 @@ class LocalEngineSite:
     def __init__(self, setup: Setup, stats: Stats) -> None:
         self.profile = StepProfile()
         self._on_gpu = setup.instance.gpu is not None
+        self._has_encoder = setup.tokenizer.seq2seq is not None
         self._settings = setup.settings
         self._stats = stats
         self._worker_site = open_worker_site(setup)
@@ -55,6 +56,7 @@ class LocalEngineSite:
             loop_on_gpu=self._on_gpu,
             samples_in_step_model=self._worker_site.placement is Placement.STEP_MODEL,
             adapters=self._engine.worker_info.capacity.adapters if self._engine else None,
+            has_encoder=self._has_encoder,
             last_call=client.last_call if client else [],
             steps=stats.steps,
             reused_tokens=stats.reused_tokens,

@@ -10,7 +10,7 @@ from typing import Any
 
 from genloop.device.choice import open_device
 from genloop.dialects.arguments import checked_stop_rules, read_arguments
-from genloop.dialects.defaults import NO_DEFAULTS, Defaults, read_defaults
+from genloop.dialects.defaults import NO_DEFAULTS, Defaults, read_defaults, seq2seq_defaults
 from genloop.engine.stats import Stats
 from genloop.frontend.sender import Sink
 from genloop.frontend.tokenizing import tokenize
@@ -68,7 +68,9 @@ class Generator:
             else:
                 setup = own_setup(instance)
             self._defaults = NO_DEFAULTS
-            if setup.settings.generation_config == "auto":
+            if setup.tokenizer.seq2seq:
+                self._defaults = seq2seq_defaults(setup.tokenizer.seq2seq)
+            elif setup.settings.generation_config == "auto":
                 self._defaults = read_defaults(setup.tokenizer.generation_config)
             self._start_parts(setup)
         self.settings = setup.settings

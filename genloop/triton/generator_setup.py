@@ -12,8 +12,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from genloop.protocol.convention import Overrides
 from genloop.protocol.declaration import parameter_names, spell
 from genloop.protocol.errors import SetupError
@@ -124,7 +122,11 @@ def _own_engine(
     loaded, recorded = _read_tokenizer(texts)
     callee = None
     if not ((version / MANIFEST_FILE).exists() and "describe" in _input_names(config)):
-        callee = recorded or _read_callee(version.parent, config, texts)
+        callee = recorded or _read_callee(
+            version.parent, texts, loaded, chosen.get("encoder_model")
+        )
+    if callee and callee.encoder and "encoder_model" in given:
+        chosen["encoder_model"] = ",".join([given["encoder_model"]] * instance.replicas)
     # A model that keeps no cache can serve every instance.
     if callee or instance.replicas == 1 or "step_model" not in chosen:
         chosen["step_model"] = ",".join([model] * (instance.replicas if callee else 1))
@@ -174,6 +176,8 @@ def _read_settings(instance: Instance, callee: Callee | None) -> Settings:
         names += Limits.names()
     if callee:
         names += Overrides.names()
+    if callee and callee.encoder and not in_process:
+        names.append("encoder_model")
     instance.check_parameters(names)
     return Settings.from_parameters(instance.parameters)
 
@@ -223,17 +227,12 @@ def _needs_export_extra(folder: Path) -> Iterator[None]:
         raise SetupError(f"Reading {folder} needs genloop's export extra ({error}).") from error
 
 
-def _read_callee(folder: Path, config: Any, tokenizer: Path) -> Callee:
+def _read_callee(folder: Path, texts: Path, tokenizer: Tokenizer, encoder: str | None) -> Callee:
     """The signature of a model that someone else deployed, as `genloop attach` would find it."""
-    from genloop.protocol.resolution import as_loaded, called_graph
-
     with _needs_export_extra(folder):
-        from genloop.export.tokenizer import model_hints
-        from genloop.protocol.onnx_header import read_header
+        from genloop.export.deployed import describe_deployed
 
-    graph = called_graph(folder, config)
-    callee = as_loaded(read_header(graph) if graph else Callee(inputs={}, outputs={}), folder)
-    if not (callee.inputs and callee.outputs):
-        raise SetupError(f"The config of {folder.name} must list the model's inputs and outputs.")
-    hints = model_hints(graph.parent, tokenizer) if graph else model_hints(tokenizer)
-    return msgspec.structs.replace(callee, **hints)
+    manifest = GenerationManifest(start_id=None, end_ids=(), seq2seq=tokenizer.seq2seq)
+    callee = describe_deployed(manifest, folder, encoder, texts).callee
+    assert callee
+    return callee

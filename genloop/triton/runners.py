@@ -20,22 +20,26 @@ from genloop.protocol.errors import ModelError, SetupError
 from genloop.protocol.limits import RECURRENT_LIMIT, Capacity, Limits
 from genloop.protocol.manifest import Callee, DeviceKind, StepManifest, read_manifest, require_file
 from genloop.protocol.profile import StepProfile
+from genloop.protocol.tensor import Signature
 from genloop.text.tokenizer import check_same_tokens
 from genloop.triton.instance import Instance
 from genloop.triton.step_client import StepClient
 from genloop.triton.tensors import to_tensor
 from genloop.worker.runners.base import Infer, ModelRunner
+from genloop.worker.runners.encoder import Encoder
 from genloop.worker.runners.full_sequence import FullSequenceRunner
 from genloop.worker.runners.paged import PagedRunner
 from genloop.worker.runners.past_kv import PastKvRunner
 
 if TYPE_CHECKING:
     from genloop.worker.runtime.host import ExportedModel
+    from genloop.worker.runtime.plain import PlainSession
 
 log = logging.getLogger(__name__)
 
 Connect = Callable[[], ModelRunner]
 ConnectPaged = Callable[[], PagedRunner]
+_OutputsFor = Callable[[Mapping[str, Array]], list[str]]
 
 
 def own_step_model(client: StepClient, profile: StepProfile | None) -> ConnectPaged:
@@ -62,16 +66,18 @@ def deployed_model(
     from genloop.protocol.resolution import as_loaded  # It imports gRPC.
 
     callee = as_loaded(callee, client.folder.parent)
+    encoder_client = None
+    if callee.encoder:
+        encoder_client = StepClient(instance, "encoder_model", host_outputs=not device.is_gpu)
+        encoder = as_loaded(callee.encoder, encoder_client.folder.parent)
+        callee = msgspec.structs.replace(callee, encoder=encoder)
     convention = _detect(client.name, callee, instance, tokenizer_size)
-    bf16_inputs = [name for name, tensor in convention.inputs.items() if tensor.dtype == "BF16"]
-
-    def infer(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        narrowed = {name: to_tensor(name, inputs[name], "BF16") for name in bf16_inputs}
-        answer = client.call({**inputs, **narrowed}, convention.outputs)
-        client.note_traffic(inputs, answer)
-        return answer
-
-    return _standard_runner(infer, convention, callee, instance, device)
+    infer = _calling(client, convention.inputs, convention.outputs_for)
+    encode = None
+    if encoder_client and convention.encoder:
+        outputs = list(convention.encoder.outputs.values())
+        encode = _calling(encoder_client, convention.encoder.inputs, lambda _: outputs)
+    return _standard_runner(infer, encode, convention, callee, instance, device)
 
 
 def local_onnx_file(
@@ -82,19 +88,45 @@ def local_onnx_file(
     from genloop.worker.runtime.plain import open_plain_session  # It needs what was just checked.
 
     convention = _detect(graph.name, callee, instance, tokenizer_size)
-    session = open_plain_session(graph, device, repeats_shapes=bool(convention.caches))
+    encode, from_encoder = None, []
+    if convention.encoder:
+        file = graph.parent / instance.parameters["encoder_file"]
+        outputs = list(convention.encoder.outputs.values())
+        encode = _running(file, open_plain_session(file, device, False), lambda _: outputs)
+        from_encoder = [*convention.encoder.outputs, *convention.encoder.from_first_call]
+    session = open_plain_session(graph, device, bool(convention.caches), from_encoder)
+    run = _running(graph, session, convention.outputs_for)
 
     def infer(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
-        try:
-            outputs = session(inputs, convention.outputs)
-        except Exception as error:  # ONNX Runtime's errors share no narrower base.
-            raise ModelError(f"{graph.name} failed: {error}", graph.name) from error
+        outputs = dict(run(inputs))
         if device.is_gpu and convention.caches:
             # A step may make several calls, and each may overwrite the last one's outputs.
             outputs[convention.logits] = outputs[convention.logits].copy()
         return outputs
 
-    return _standard_runner(infer, convention, callee, instance, device, is_async=device.is_gpu)
+    return _standard_runner(infer, encode, convention, callee, instance, device, device.is_gpu)
+
+
+def _calling(client: StepClient, signature: Signature, outputs_for: _OutputsFor) -> Infer:
+    bf16_inputs = [name for name, tensor in signature.items() if tensor.dtype == "BF16"]
+
+    def infer(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        narrowed = {name: to_tensor(name, inputs[name], "BF16") for name in bf16_inputs}
+        answer = client.call({**inputs, **narrowed}, outputs_for(inputs))
+        client.note_traffic(inputs, answer)
+        return answer
+
+    return infer
+
+
+def _running(graph: Path, session: "PlainSession", outputs_for: _OutputsFor) -> Infer:
+    def infer(inputs: Mapping[str, Array]) -> Mapping[str, Array]:
+        try:
+            return session(inputs, outputs_for(inputs))
+        except Exception as error:  # ONNX Runtime's errors share no narrower base.
+            raise ModelError(f"{graph.name} failed: {error}", graph.name) from error
+
+    return infer
 
 
 def local_export(
@@ -155,6 +187,7 @@ def _detect(name: str, callee: Callee, instance: Instance, tokenizer_size: int) 
 
 def _standard_runner(
     infer: Infer,
+    encode: Infer | None,
     convention: Convention,
     callee: Callee,
     instance: Instance,
@@ -162,6 +195,11 @@ def _standard_runner(
     is_async: bool = False,
 ) -> Connect:
     capacity = capacity_for(convention, callee, Limits.from_parameters(instance.parameters))
-    if convention.caches:
-        return lambda: PastKvRunner(infer, convention, capacity, device, is_async).connect()
-    return lambda: FullSequenceRunner(infer, convention, capacity).connect()
+
+    def connect() -> ModelRunner:
+        encoder = Encoder(encode, convention, capacity, device) if encode else None
+        if convention.caches:
+            return PastKvRunner(infer, convention, capacity, device, is_async, encoder).connect()
+        return FullSequenceRunner(infer, convention, capacity, encoder).connect()
+
+    return connect

@@ -11,7 +11,9 @@ from genloop.device.arrays import concatenate
 from genloop.device.base import Array, Device, Ints
 from genloop.protocol.errors import GenerationError
 from genloop.protocol.profile import StepProfile
+from genloop.protocol.sampling import TokenRules
 from genloop.protocol.step import Batch, Draft, StepPlan, StepResult
+from genloop.worker.beams import BeamChooser
 from genloop.worker.draft_model import DraftModel
 from genloop.worker.grammar.guide import Grammar
 from genloop.worker.masking import GuidedRow, Masker
@@ -24,6 +26,7 @@ from genloop.worker.sampling.base import SamplerOutput
 from genloop.worker.sampling.choice import make_sampler
 from genloop.worker.scoring import PromptScorer
 from genloop.worker.step import Step
+from genloop.worker.token_rules import RuleEnforcer
 from genloop.worker.token_table import TokenTable
 
 log = logging.getLogger(__name__)
@@ -62,6 +65,8 @@ class PlanExecutor:
         self._scorer = PromptScorer(self._sampler, self._table, device, slots)
         self._masker = Masker(runner.capacity.vocabulary)
         self._processors = ProcessorChain(processors, self._table, device) if processors else None
+        self._rules = RuleEnforcer(self._table, device)
+        self._beams = BeamChooser(self._table, device)
         self._returns_ids = np.zeros(slots, np.bool_)
         self._returns_logits = np.zeros(slots, np.bool_)
         self._has_warned_of_fallback = False
@@ -91,15 +96,23 @@ class PlanExecutor:
         self._masker.close()
 
     def _update_slots(self, plan: StepPlan, grammars: Mapping[int, Grammar]) -> None:
+        if plan.forks:
+            self._table.fork(plan.forks)
+            self._runner.fork(plan.forks)
         all_slots = range(self._runner.capacity.max_streams)
         for slot in all_slots if plan.reset else plan.released_slots:
             self._runner.release(slot)
             self._masker.release(slot)
+            self._rules.release(slot)
+        if self._runner.encoder:
+            self._runner.encoder.add(plan.encoder_inputs, plan.new_sequences)
         for sequence in plan.new_sequences:
             slot, params = sequence.slot, sequence.params
             self._table.write(slot, sequence.tokens)
             self._sampler.add(slot, params)
             self._scorer.add(slot, params.prompt_logprobs)
+            self._rules.add(slot, params.rules)
+            self._beams.add(slot, params)
             self._returns_ids[slot] = params.return_device_ids
             self._returns_logits[slot] = params.return_logits
             if self._processors:
@@ -161,8 +174,10 @@ class PlanExecutor:
         start, rows = time.perf_counter(), step.sample_rows
         guided = self._masker.guided_rows(rows)
         making_masks = self._masker.start(guided) if guided else None
-        # Masks are made while the model runs, and processors run after it, so neither can wait.
-        samples_at_once = len(rows.slots) and not (guided or self._processors)
+        rules = self._rules.rules_of(rows)
+        # Masks are made while the model runs, and the others run after it, so none can wait.
+        has_more_work = guided or self._processors or rules or step.beams
+        samples_at_once = len(rows.slots) and not has_more_work
         try:
             if step.scored is not None:
                 logits, launch = runner.forward(step.with_scored_rows, self._table), None
@@ -186,13 +201,31 @@ class PlanExecutor:
         if self._processors:
             pending.model_logits.append(logits)
             logits, failures = self._processors(logits, rows)
+        scores = logits
+        if rules or step.beams:
+            pending.model_logits.append(logits)
+            scores = self._apply_rules_and_beams(logits, step, rules, pending)
         with_logprobs = runner is self._runner
-        output = self._sampler(logits, rows, self._table.ids, masks, with_logprobs, launch)
+        output = self._sampler(scores, rows, self._table.ids, masks, with_logprobs, launch)
         self._table.note_sampled(rows.slots, rows.positions, output.on_device)
         if guided:
             self._masker.expect(guided, output)
         self._profile.add("sample", start)
         return _Drawn(logits, output, guided, failures)
+
+    def _apply_rules_and_beams(
+        self, logits: Array, step: Step, rules: dict[int, TokenRules], pending: PendingResult
+    ) -> Array:
+        """Return the scores for the sampler. It gets the beams' rows too, and finds any NaN."""
+        scores = logits.astype(np.float32, order="C")
+        with np.errstate(invalid="ignore"):
+            if step.beams:
+                self._beams.normalize(scores, step)
+            if rules:
+                self._rules(scores, step.sample_rows, rules)
+            if step.beams:
+                pending.candidates = self._beams(scores, step)
+        return scores
 
     def _on_device(self, logits: Array, rows: int, result: StepResult) -> Array:
         expected = rows, self._runner.capacity.vocabulary

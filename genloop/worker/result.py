@@ -7,6 +7,7 @@ import numpy as np
 
 from genloop.device.base import Array, Event, Indices, Ints
 from genloop.protocol.step import StepResult
+from genloop.worker.beams import PendingCandidates
 from genloop.worker.masking import GuidedRow
 from genloop.worker.sampling.base import NO_TOKEN, SamplerOutput
 from genloop.worker.scoring import PendingScores
@@ -43,8 +44,9 @@ class PendingResult:
     steps: list[SampledStep] = field(default_factory=list)
     draft_outputs: list[SamplerOutput] = field(default_factory=list)
     model_logits: list[Array] = field(default_factory=list)
-    """What the processors' kernels read. Triton frees a callee's output with its last reference."""
+    """Kernels read these, and Triton frees a callee's output with its last reference."""
     scores: PendingScores | None = None
+    candidates: PendingCandidates | None = None
 
     def wait(self) -> StepResult:
         self.end.wait()
@@ -58,6 +60,8 @@ class PendingResult:
             self._note_errors(tokens, counts)
         if self.scores:
             self._note_scores(self.scores, counts)
+        if self.candidates:
+            result.candidates = self.candidates.by_span()
         kept = counts.tolist()
         result.tokens = [row[:count] for row, count in zip(tokens.tolist(), kept, strict=True)]
         for step in self.steps:

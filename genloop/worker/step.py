@@ -1,13 +1,13 @@
 """One forward pass's input as arrays, and the rows that are sampled from its logits."""
 
 import functools
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
 
 from genloop.device.base import Indices, Ints
-from genloop.protocol.step import Batch
+from genloop.protocol.step import Batch, BeamSpan
 from genloop.worker.runtime.spans import NO_BLOCK, ranges
 from genloop.worker.sampling.base import SampleRows
 
@@ -33,6 +33,7 @@ class Step:
     """Each span's LoRA adapter, if any has one."""
     scored: Ints | None = None
     """How many positions of each span score a prompt token, if any do. `table` leaves them out."""
+    beams: list[BeamSpan] = field(default_factory=list)
 
     @classmethod
     def from_batch(cls, batch: Batch) -> Self:
@@ -50,7 +51,7 @@ class Step:
         adapters = np.array(batch.adapters, np.int32) if batch.adapters else None
         scored = np.array(batch.scored, np.int32) if any(batch.scored) else None
         slots = np.array(batch.slots, np.int32)
-        return cls(slots, table, np.arange(count), copies, adapters, scored)
+        return cls(slots, table, np.arange(count), copies, adapters, scored, batch.beams)
 
     @functools.cached_property
     def with_scored_rows(self) -> "Step":

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from genloop.device.base import Array, Device, Ints
+from genloop.protocol.step import Fork
 from genloop.worker.runtime.spans import ranges
 
 Run = tuple[int, int, int]
@@ -30,6 +31,15 @@ class TokenTable:
         """Write `ids` to these runs, end to end."""
         self._last_sampled = None
         self._device.put(self.ids, self._run_indices(runs), np.array(ids, np.int32))
+
+    def fork(self, forks: Sequence[Fork]) -> None:
+        """Copy each parent's row to its child's, and append the new tokens."""
+        moved = [(fork.parent, fork.slot) for fork in forks if fork.parent != fork.slot]
+        if moved:
+            parents, children = self._device.adopt(np.array(moved).T)
+            longest = max(fork.length for fork in forks)
+            self.ids[children, :longest] = self.ids[parents, :longest]
+        self.scatter([(f.slot, f.length, 1) for f in forks], [fork.token for fork in forks])
 
     def note_sampled(self, slots: Ints, positions: Ints, ids: Array) -> None:
         """Note that the sampler has written `ids` to these places.

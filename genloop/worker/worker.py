@@ -88,7 +88,7 @@ class Worker:
             raise InvalidRequestError("earlier plans have results that were never fetched")
         self._grammars.drop(plan.dropped_grammars)
         self._grammars.add(plan.new_grammars)
-        if plan.batch or plan.reset or plan.released_slots or plan.new_sequences:
+        if plan.batch or plan.reset or plan.forks or plan.released_slots or plan.new_sequences:
             self._start(plan)
         result = None if plan.fetch is None else self._fetch(plan.fetch)
         return StepReply(

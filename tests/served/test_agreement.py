@@ -5,7 +5,7 @@ import pytest
 
 from genloop import Client
 from genloop.repository import source
-from tests.support.agreement import TEXT, check_alone_and_among_16
+from tests.support.agreement import TEXT, check_alone_and_among_16, check_beams
 from tests.support.checkpoints import TINY
 from tests.support.oracle import Oracle
 from tests.support.serving import serve
@@ -21,7 +21,15 @@ async def test_smollm2(smollm2, device):
 
 
 async def test_gpt2():
-    await check(source.fetch("openai-community/gpt2"), "cpu")
+    checkpoint = source.fetch("openai-community/gpt2")
+    with serve(checkpoint, "cpu") as server:
+        await check_alone_and_among_16(server, checkpoint, "cpu")
+        await check_beams(server, checkpoint)
+
+
+async def test_beams_wherever_the_worker_is(server, dlpack_server, tiny, device):
+    for each in (server, dlpack_server):
+        await check_beams(each, tiny(), device)
 
 
 @pytest.mark.parametrize("name", TINY)

@@ -101,7 +101,16 @@ def test_the_stop_word_stays_and_end_id_ends(server, greedy):
     assert stopped["text_output"] == ["".join(greedy.text.partition(word)[:2]).encode()]
     [ended] = infer(server, end_id=greedy.token_ids[0], return_finish_reason=True)
     assert (ended["text_output"], ended["finish_reason"]) == ([b""], [b"stop"])
-    assert infer(server, beam_width=4) == ["[invalid_request] beam_width = 4 is not supported"]
+
+
+def test_beam_width_gives_the_best_beams(server):
+    with Client(server.url) as client:
+        expected = client.generate("Hello", max_tokens=8, num_beams=4, n=2, length_penalty=0.5)
+    given = {"beam_width": 4, "length_penalty": 0.5, "return_token_ids": True}
+    [best], both = infer(server, **given), infer(server, num_return_sequences=2, **given)
+    assert best["token_ids"] == expected.token_ids
+    by_index = {response["sequence_index"][0][0]: response["token_ids"] for response in both}
+    assert by_index == {0: expected.token_ids, 1: expected.alternatives[0].token_ids}
 
 
 def test_http(server, greedy):

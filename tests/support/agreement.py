@@ -1,9 +1,11 @@
 """The check that every calling convention must pass."""
 
 import asyncio
+import functools
 
 from genloop import AsyncClient
-from tests.support.oracle import Oracle
+from tests.support.oracle import NEAR_TIE, Oracle
+from tests.support.seq2seq import as_transformers, outputs_of
 
 TEXT = (
     "Once upon a time, in a harbour town at the edge of the northern sea, there lived a clockmaker "
@@ -44,3 +46,35 @@ async def check_alone_and_among_16(server, checkpoint, device, shrink=1):
     for (prompt, count), (tokens, text) in zip(cases[:3] + cases, alone + mixed[:12], strict=True):
         oracle.check_greedy(device, oracle.tokenizer.encode(prompt), tokens, count)
         assert text == oracle.tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+SEARCHES = [
+    {"num_beams": 4},
+    {"num_beams": 3, "n": 2, "length_penalty": 2.0, "early_stopping": True},
+    {"num_beams": 2, "early_stopping": "never", "no_repeat_ngram_size": 2, "min_tokens": 12},
+    {"num_beams": 2, "length_penalty": 0.0, "repetition_penalty": 1.3},
+    {"num_beams": 1, "no_repeat_ngram_size": 1},
+]
+
+
+async def check_beams(server, checkpoint, device="cpu", max_tokens=16):
+    """Searches alone, and then together. In half precision, a search need only score as well."""
+    oracle = Oracle(checkpoint)
+    cases = [
+        (oracle.tokenizer.encode(TEXT[: 5 + 29 * i]), own | {"max_tokens": max_tokens})
+        for i, own in enumerate(SEARCHES)
+    ]
+    async with AsyncClient(server.url) as client:
+        ask = functools.partial(client.generate, temperature=0)
+        alone = [await ask(prompt, **options) for prompt, options in cases]
+        together = await asyncio.gather(*(ask(prompt, **options) for prompt, options in cases))
+    for (prompt, options), *results in zip(cases, alone, together, strict=True):
+        expected = oracle.search(prompt, **as_transformers(options))
+        for result in results:
+            if device == "cpu":
+                assert outputs_of(result) == expected, options
+            else:
+                own, best = (
+                    oracle.mean_logprob(prompt, t) for t in (result.token_ids, expected[0])
+                )
+                assert own >= best - NEAR_TIE, options

@@ -11,6 +11,11 @@ def model_class(config):
     return transformers.AutoModelForImageTextToText
 
 
+def until_end(tokens, end_id):
+    """transformers pads the shorter of several outputs."""
+    return tokens[: tokens.index(end_id) + 1] if end_id in tokens else tokens
+
+
 class Oracle:
     def __init__(self, checkpoint):
         import torch
@@ -30,15 +35,19 @@ class Oracle:
             return self._model(self._torch.tensor([ids])).logits[0].numpy()
 
     def greedy(self, prompt, max_tokens, **options):
+        return self.search(prompt, max_new_tokens=max_tokens, **options)[0]
+
+    def search(self, prompt, **options):
+        """The tokens of each output, without the padding that follows a shorter one."""
         ids = self._torch.tensor([prompt])
-        output = self._model.generate(
-            ids,
-            attention_mask=self._torch.ones_like(ids),
-            do_sample=False,
-            max_new_tokens=max_tokens,
-            **options,
-        )
-        return output[0, len(prompt) :].tolist()
+        mask = self._torch.ones_like(ids)
+        output = self._model.generate(ids, attention_mask=mask, do_sample=False, **options)
+        rows = output[:, len(prompt) :].tolist()
+        end_id = self._model.generation_config.eos_token_id
+        return [until_end(row, end_id) for row in rows] if len(rows) > 1 else rows
+
+    def mean_logprob(self, prompt, tokens):
+        return self.logprobs(prompt, tokens)[np.arange(len(tokens)), tokens].mean()
 
     def logprobs(self, prompt, tokens):
         """A row for each of `tokens`, given those before it."""

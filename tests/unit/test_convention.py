@@ -36,7 +36,7 @@ def test_overrides_name_everything_else():
         **Overrides.parse(["logits_output=scores", "past_prefix=kv_in", "present_prefix=kv_out"]),
     )
     assert (found.ids, found.mask, found.positions, found.padding) == ("b", "c", "a", "right")
-    assert (found.outputs, found.last_only) == (["scores", "kv_out_0"], True)
+    assert (found.outputs_for({}), found.last_only) == (["scores", "kv_out_0"], True)
     assert found.inputs["kv_in_0"].dims == (-1, 2, -1, 4)
 
 

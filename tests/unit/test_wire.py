@@ -54,6 +54,10 @@ def test_defaults():
         ({"seed": 2**64 - 1}, {"seed": 2**64 - 1}),
         ({"n": "2", "best_of": "2", "logprobs": "3"}, {"n": 2, "logprobs": 3}),
         ({"logprobs": False, "use_beam_search": "false", "length_penalty": "1.0"}, {}),
+        ({"use_beam_search": True, "best_of": 4, "n": 2}, {"num_beams": 4, "n": 2}),
+        ({"use_beam_search": "true", "n": 3}, {"num_beams": 3, "n": 3}),
+        ({"num_beams": "2", "early_stopping": "true"}, {"num_beams": 2, "early_stopping": True}),
+        ({"early_stopping": "never"}, {"early_stopping": "never"}),
         (
             {"logit_bias": {"5": "-2"}, "bad_words": "x"},
             {"logit_bias": {5: -2}, "bad_words": ("x",)},
@@ -100,6 +104,7 @@ def test_tensors_override_sampling_parameters_which_override_parameters():
         ({"stop": "x" * 1025}, "stop string is 1025; the limit is 1024"),
         ({"temprature": 1}, "'temprature' is not an option; did you mean temperature"),
         ({"n": 129}, "n must be from 1 to 128"),
+        ({"early_stopping": "soon"}, 'early_stopping must be true, false or "never"'),
         ({"n": 2, "best_of": 3}, "best_of = 3 is not supported"),
         ({"logprobs": 21}, "logprobs must be from 0 to 20"),
         ({"prompt_logprobs": -1}, "prompt_logprobs must be from 0 to 20"),
@@ -124,8 +129,7 @@ def test_a_bad_option_is_named_with_its_limit(given, message):
         ({"input_ids": [1]}, "exactly one of text_input, input_ids and messages"),
         ({"text_input": b"a\xff"}, "text_input is not valid UTF-8 at byte 1"),
         ({"chat_template_kwargs": "{}"}, "chat_template_kwargs needs messages"),
-        ({"dialect": trtllm, "beam_width": 2}, "beam_width = 2 is not supported"),
-        ({"dialect": trtllm, "length_penalty": 1.5}, "length_penalty = 1.5 is not supported"),
+        ({"dialect": trtllm, "beam_width": 0}, "num_beams must be from 1 to 32"),
         ({"cancel_key": "1"}, "cancel_key must have 16 to 256"),
         ({"cancel": "k" * 16}, "cancel goes in a request of its own"),
     ],
@@ -180,6 +184,10 @@ def test_any_tensors_that_triton_lets_through_are_understood_or_refused(data, di
     ("inputs", "clean"),
     [
         ({}, {"temperature": 0, "top_k": 1}),
+        (
+            {"top_k": 5, "beam_width": 3, "length_penalty": 2},
+            {"top_k": 5, "num_beams": 3, "length_penalty": 2},
+        ),
         ({"top_k": 1, "top_p": 0, "beam_width": 1, "pad_id": 2}, {"temperature": 0, "top_k": 1}),
         ({"top_k": 5, "top_p": 0, "stop_words": [""], "bad_words": [""]}, {"top_k": 5}),
         (

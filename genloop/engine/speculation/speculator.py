@@ -48,11 +48,13 @@ class Speculator:
         room = self._capacity.rows - rows
         if room <= 0:
             return
-        # A sequence gets no drafts with its first token.
+        # A sequence gets no drafts with its first token, and a beam gets none at all.
         decoding = [
             span.sequence
-            for span in schedule.spans
-            if span.tokens == span.logits and span.sequence not in schedule.admitted
+            for index, span in enumerate(schedule.spans)
+            if span.tokens == span.logits
+            and span.sequence not in schedule.admitted
+            and index not in schedule.beams
         ]
         chances = [self._drafter.chances(sequence) for sequence in decoding]
         if not any(chances):

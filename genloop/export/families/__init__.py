@@ -9,6 +9,7 @@ from typing import Any
 
 from genloop.export.decoder import Decoder
 from genloop.export.families import (
+    bart,
     gemma,
     gemma4,
     gpt2,
@@ -24,9 +25,12 @@ from genloop.export.families import (
     qwen3_5,
     qwen3_moe,
     smollm3,
+    t5,
+    whisper,
 )
 
 FAMILIES: dict[str, Callable[[Any], Decoder]] = {
+    "bart": bart.describe,
     "gemma2": gemma.describe_gemma2,
     "gemma3": gemma.describe_gemma3,
     "gemma3_text": gemma.describe_gemma3,
@@ -55,4 +59,6 @@ FAMILIES: dict[str, Callable[[Any], Decoder]] = {
     "qwen3_5_text": qwen3_5.describe,
     "qwen3_moe": qwen3_moe.describe,
     "smollm3": smollm3.describe,
+    "t5": t5.describe,
+    "whisper": whisper.describe,
 }

@@ -76,11 +76,13 @@ def rotaries_by_layer_type(config: Any, head_sizes: Sequence[int] = ()) -> tuple
     )
 
 
-def activation(config: Any, field: str) -> Activation:
+def activation(config: Any, field: str, allows_relu: bool = False) -> Activation:
+    """Only the standard operators have ReLU, which no supported decoder-only family uses."""
     name = getattr(config, field)
-    if name not in _ACTIVATIONS:
-        refuse(field, name, ", ".join(_ACTIVATIONS))
-    return _ACTIVATIONS[name]
+    known: dict[str, Activation] = _ACTIVATIONS | {"relu": "relu"} if allows_relu else _ACTIVATIONS
+    if name not in known:
+        refuse(field, name, ", ".join(known))
+    return known[name]
 
 
 def head_size(size: int, multiple_of: int = 16, largest: int = 256) -> int:

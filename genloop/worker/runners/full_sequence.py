@@ -1,6 +1,6 @@
 """Runs a model that has no KV cache, so every step computes every sequence from its start."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -10,7 +10,9 @@ from genloop.device.arrays import module_of
 from genloop.device.base import Array
 from genloop.protocol.convention import Convention
 from genloop.protocol.limits import Capacity
+from genloop.protocol.step import Fork
 from genloop.worker.runners.base import Infer
+from genloop.worker.runners.encoder import Encoder
 from genloop.worker.runners.padded import (
     has_every_position,
     in_step_order,
@@ -34,7 +36,14 @@ class FullSequenceRunner:
     is_paged = False
     is_async = False
 
-    def __init__(self, infer: Infer, convention: Convention, capacity: Capacity) -> None:
+    def __init__(
+        self,
+        infer: Infer,
+        convention: Convention,
+        capacity: Capacity,
+        encoder: Encoder | None = None,
+    ) -> None:
+        self.encoder = encoder
         self._infer = infer
         self._convention = convention
         self.capacity = capacity
@@ -43,34 +52,43 @@ class FullSequenceRunner:
     def connect(self) -> Self:
         """Call the model once, to learn its vocabulary."""
         ids = np.zeros((1, self._convention.fixed_length or 2), np.int32)
-        logits = self._call(ids, [2], [1])
+        if self.encoder:
+            self.encoder.add_probe([0])
+        logits = self._call(ids, [Span(slot=0, start=0, tokens=2, logits=1)])
         self.capacity = replace(self.capacity, vocabulary=logits.shape[1])
         return self
 
     def forward(self, step: Step, table: TokenTable) -> Array:
+        if self.encoder:
+            self.encoder.start_step()
         all_spans = step.spans
         results = []
         for spans in self._group(all_spans):
-            lengths = [*map(_length, spans)]
             width = min(self._width(spans[0]), self.capacity.max_context)
             # What a row holds past its length is some valid id, which serves as padding.
             ids = table.gather_runs([(span.slot, 0, width) for span in spans])
-            logits = self._call(ids.reshape(len(spans), width), lengths, [*map(rows_of, spans)])
-            results.append((spans, logits))
+            results.append((spans, self._call(ids.reshape(len(spans), width), spans)))
         return in_step_order(all_spans, results)
 
-    def release(self, slot: int) -> None:
+    def fork(self, forks: Sequence[Fork]) -> None:
         """There is no cache."""
 
-    def _call(self, ids: Array, lengths: list[int], counts: list[int]) -> Array:
-        """Call the model, and return so many of each row's last logits."""
+    def release(self, slot: int) -> None:
+        if self.encoder:
+            self.encoder.release(slot)
+
+    def _call(self, ids: Array, spans: list[Span]) -> Array:
+        """Call the model with a row for each span, and return the logits that they ask for."""
+        lengths, counts = [*map(_length, spans)], [*map(rows_of, spans)]
         missing = (self._convention.fixed_length or ids.shape[1]) - ids.shape[1]
         if missing:
             ids = module_of(ids).pad(ids, ((0, 0), (0, missing)))
         positions = np.broadcast_to(np.arange(ids.shape[1]), ids.shape)
         mask = positions < np.array(lengths)[:, None]
-        outputs = self._infer(token_inputs(self._convention, ids, mask, positions))
-        logits = outputs[self._convention.logits]
+        inputs = token_inputs(self._convention, ids, mask, positions)
+        if self.encoder:
+            inputs |= self.encoder.decoder_inputs([span.slot for span in spans], is_first_call=True)
+        logits = self._infer(inputs)[self._convention.logits]
         self.gives_every_position &= has_every_position(logits, ids)
         return pick_logits(logits, ids, lengths, counts)
 
@@ -88,6 +106,8 @@ class FullSequenceRunner:
         convention = self._convention
         if convention.last_only and _length(span) != _length(call[0]):
             return False  # The model returns only the last position, which would be padding.
+        if self.encoder and len({self.encoder.shape_of(s.slot) for s in (call[0], span)}) > 1:
+            return False
         too_large = (len(call) + 1) * self._width(call[0]) > _MAX_TOKENS_PER_CALL
         return not too_large and len(call) != convention.max_batch
 

@@ -22,6 +22,8 @@ def token_inputs(
     convention: Convention, ids: Array, mask: NDArray[Any], positions: NDArray[Any]
 ) -> dict[str, Array]:
     """Name those of these inputs that the model takes, and cast them, since Triton never does."""
+    if convention.positions and len(convention.inputs[convention.positions].dims) == 1:
+        positions = positions[0]
     named = ((convention.ids, ids), (convention.mask, mask), (convention.positions, positions))
     return {
         name: array.astype(NUMPY_TYPES[convention.inputs[name].dtype], copy=False)
@@ -75,3 +77,9 @@ def in_step_order(spans: Sequence[Span], results: Iterable[tuple[list[Span], Arr
 def batches(items: list[T], max_size: int | None) -> Iterator[list[T]]:
     size = max_size or len(items)
     return (items[first : first + size] for first in range(0, len(items), size))
+
+
+def rounded(size: int, limit: int) -> int:
+    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, which wastes a third at most."""
+    step = 1 << max((size - 1).bit_length() - 2, 0)
+    return min(-(-size // step) * step, limit)

@@ -1,6 +1,6 @@
 """The convention of genloop's own exports: packed tokens in, and the cache inside the model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -10,16 +10,19 @@ from genloop.device.base import Array
 from genloop.device.kernel_call import Deferred
 from genloop.protocol import adapters
 from genloop.protocol.limits import Capacity
+from genloop.protocol.step import Fork
 from genloop.worker.runners.base import Infer
 from genloop.worker.step import Step
 from genloop.worker.token_table import TokenTable
 
 if TYPE_CHECKING:
+    from genloop.worker.runners.encoder import Encoder
     from genloop.worker.runtime.host import ExportedModel
 
 
 class PagedRunner:
     is_paged = True
+    encoder: "Encoder | None" = None
     gives_every_position = True
 
     def __init__(
@@ -46,6 +49,9 @@ class PagedRunner:
         if self._defer:
             return self._defer(self._inputs(step, table))
         return Deferred(self.forward(step, table))
+
+    def fork(self, forks: Sequence[Fork]) -> None:
+        """The engine shares and copies the blocks."""
 
     def release(self, slot: int) -> None:
         """The engine owns the blocks, and a span that starts at 0 resets its slot's state."""

@@ -54,10 +54,13 @@ class PastCache:
         if not self._tensors:
             self._start(present)
         place = self._device.adopt if self.is_on_gpu else to_host
-        rows = max(move.target_row for move in moves) + 1
-        columns = max(move.target_column + move.columns for move in moves)
-        self._reserve(rows, columns)
+        self._reserve(moves)
         self._copy({name: place(tensor) for name, tensor in present.items()}, self._tensors, moves)
+
+    def copy_rows(self, moves: Sequence[Move]) -> None:
+        """Copy within the cache. No row may be both a source and a target."""
+        self._reserve([*moves, *(move._replace(target_row=move.source_row) for move in moves)])
+        self._copy(self._tensors, self._tensors, moves)
 
     def _start(self, present: Tensors) -> None:
         self.is_on_gpu = all(map(is_on_gpu, present.values()))
@@ -66,15 +69,18 @@ class PastCache:
         if self.is_on_gpu:
             self._copy = _GpuCopier(cast("CudaDevice", self._device))
 
-    def _reserve(self, rows: int, columns: int) -> None:
+    def _reserve(self, moves: Sequence[Move]) -> None:
+        """Grow until the moves' targets fit."""
+        rows = max(move.target_row for move in moves) + 1
+        columns = max(move.target_column + move.columns for move in moves)
         old_rows, _, old_columns, _ = next(iter(self._tensors.values())).shape
         if rows <= old_rows and columns <= old_columns:
             return
         rows = _grown(old_rows, rows, self._capacity.max_streams)
         columns = _grown(old_columns, columns, self._capacity.max_context)
         larger = _zeros_like(self._tensors, rows, columns)
-        moves = [Move(row, 0, row, 0, old_columns) for row in range(old_rows)]
-        self._copy(self._tensors, larger, moves)
+        old = [Move(row, 0, row, 0, old_columns) for row in range(old_rows)]
+        self._copy(self._tensors, larger, old)
         self._tensors = larger
 
 

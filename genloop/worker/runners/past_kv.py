@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple, Self
 
@@ -13,13 +13,16 @@ from genloop.device.base import Array, Device
 from genloop.protocol.convention import Convention
 from genloop.protocol.errors import GenerationError, ModelError
 from genloop.protocol.limits import Capacity
+from genloop.protocol.step import Fork
 from genloop.protocol.tensor import NUMPY_TYPES
 from genloop.worker.runners.base import Infer
+from genloop.worker.runners.encoder import Encoder
 from genloop.worker.runners.padded import (
     batches,
     has_every_position,
     in_step_order,
     pick_logits,
+    rounded,
     rows_of,
     token_inputs,
 )
@@ -52,7 +55,8 @@ class PastKvRunner:
     """Spreads a step over calls of the model, and keeps each sequence's cache between them.
 
     Decoding sequences share a call. A prompt gets calls of its own, because those need no padding,
-    and every exporter's attention accepts only that form.
+    and every exporter's attention accepts only that form. After an encoder, prompts are short and
+    alike, and those of equal length share their first call.
 
     On a GPU, a decoding call's rows and columns are padded to round sizes. Shapes then repeat, so
     the model's host can replay a CUDA graph.
@@ -67,7 +71,9 @@ class PastKvRunner:
         capacity: Capacity,
         device: Device,
         is_async: bool = False,
+        encoder: Encoder | None = None,
     ) -> None:
+        self.encoder = encoder
         self._infer = infer
         self._convention = convention
         self._padding = convention.padding
@@ -79,6 +85,8 @@ class PastKvRunner:
 
     def connect(self) -> Self:
         """Try the model, to learn its vocabulary and its padding side."""
+        if self.encoder:
+            self.encoder.add_probe(range(min(2, self.capacity.max_streams)))
         logits = self._call([_Row(0, 0)], np.array([[3, 1, 2]], np.int32))
         self.capacity = replace(self.capacity, vocabulary=logits.shape[1])
         if not self._padding:
@@ -86,6 +94,8 @@ class PastKvRunner:
         return self
 
     def forward(self, step: Step, table: TokenTable) -> Array:
+        if self.encoder:
+            self.encoder.start_step()
         all_spans = step.spans
         results = []
         for spans in self._group(all_spans):
@@ -98,8 +108,16 @@ class PastKvRunner:
             results.append((spans, logits[: len(spans) * count]))
         return in_step_order(all_spans, results)
 
+    def fork(self, forks: Sequence[Fork]) -> None:
+        moves = [Move(f.parent, 0, f.slot, 0, f.length) for f in forks if f.parent != f.slot]
+        if moves:
+            self._cache.copy_rows(moves)
+            self._last = None
+
     def release(self, slot: int) -> None:
-        """The slot's next sequence overwrites its row."""
+        """The slot's next sequence overwrites its row of the cache."""
+        if self.encoder:
+            self.encoder.release(slot)
 
     @property
     def _rounds_shapes(self) -> bool:
@@ -107,25 +125,27 @@ class PastKvRunner:
 
     def _batch_size(self, rows: int) -> int:
         limit = min(self.capacity.max_streams, self._convention.max_batch or rows * 2)
-        return _rounded(rows, limit) if self._rounds_shapes else rows
+        return rounded(rows, limit) if self._rounds_shapes else rows
 
     def _width(self, rows: list[_Row], tokens: int) -> int:
         """The columns of a call's mask and present."""
         longest = max(row.length for row in rows)
         if longest and tokens == 1 and self._rounds_shapes:
-            return _rounded(max(longest + 1, _NARROWEST), self.capacity.max_context)
+            return rounded(max(longest + 1, _NARROWEST), self.capacity.max_context)
         return longest + tokens
 
     def _group(self, spans: list[Span]) -> Iterator[list[Span]]:
-        decoding = defaultdict(list)
+        groups = defaultdict(list)
         for span in spans:
+            encoded = self.encoder.shape_of(span.slot) if self.encoder else 0
             if span.tokens == 1 and span.start:
                 # A model that cannot be padded only batches sequences of equal length.
-                group = span.start if self._padding == "none" else 0
-                decoding[group].append(span)
+                groups[span.start if self._padding == "none" else 1, 1, encoded].append(span)
+            elif self.encoder and not span.start:
+                groups[0, span.tokens, encoded].append(span)
             else:
                 yield [span]
-        for alike in decoding.values():
+        for alike in groups.values():
             yield from batches(alike, self._convention.max_batch)
 
     def _call(self, rows: list[_Row], ids: Array, count: int = 1) -> Array:
@@ -139,7 +159,13 @@ class PastKvRunner:
         inputs = token_inputs(convention, ids, mask, lengths + np.arange(tokens))
         if convention.cache_switch:
             inputs[convention.cache_switch] = np.array([width > tokens])
-        outputs = self._infer(inputs | self._past(rows, width - tokens))
+        inputs |= self._past(rows, width - tokens)
+        slots, is_first_call = [row.slot for row in rows], width == tokens
+        if self.encoder:
+            inputs |= self.encoder.decoder_inputs(slots, is_first_call)
+        outputs = self._infer(inputs)
+        if self.encoder and is_first_call:
+            self.encoder.note_first_call(slots, outputs)
 
         tensors = {name: outputs[present] for name, present in convention.caches.items()}
         for name, tensor in tensors.items():
@@ -163,7 +189,9 @@ class PastKvRunner:
     def _past(self, rows: list[_Row], width: int) -> dict[str, Array]:
         last, self._last = self._last, None
         if not width:
-            return {name: self._empty_past(name) for name in self._convention.caches}
+            encoder = self._convention.encoder
+            names = [*self._convention.caches, *(encoder.from_first_call if encoder else ())]
+            return {name: self._empty_past(name, len(rows)) for name in names}
         if last and (last.rows, last.width) == (rows, width):
             return last.tensors  # The batch is unchanged, so nothing needs copying.
         moves = [
@@ -175,9 +203,9 @@ class PastKvRunner:
     def _first_column(self, length: int, width: int) -> int:
         return 0 if self._padding == "right" else width - length
 
-    def _empty_past(self, name: str) -> Array:
+    def _empty_past(self, name: str, batch: int) -> Array:
         dtype, (_, heads, _, size) = self._convention.inputs[name]
-        return np.empty((1, heads, 0, size), NUMPY_TYPES.get(dtype, np.float32))
+        return np.empty((batch, heads, 0, size), NUMPY_TYPES.get(dtype, np.float32))
 
     def _find_padding(self, short: _Row) -> None:
         """Find the side on which the model accepts padding.
@@ -211,9 +239,3 @@ class PastKvRunner:
                 "Padding changes this model's logits, so only streams of equal length share a call."
             )
         self._padding = "none"
-
-
-def _rounded(size: int, limit: int) -> int:
-    """The next of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on, which wastes a third at most."""
-    step = 1 << max((size - 1).bit_length() - 2, 0)
-    return min(-(-size // step) * step, limit)

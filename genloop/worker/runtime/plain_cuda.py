@@ -6,7 +6,7 @@ several times as long as running them.
 
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -42,7 +42,13 @@ class _Replay(NamedTuple):
 class CudaSession:
     """It implements `PlainSession`, on the device's stream."""
 
-    def __init__(self, graph: Path, device: CudaDevice, repeats_shapes: bool) -> None:
+    def __init__(
+        self,
+        graph: Path,
+        device: CudaDevice,
+        repeats_shapes: bool,
+        constant_inputs: Collection[str],
+    ) -> None:
         self._name = graph.name
         self._device = device
         self._may_capture = repeats_shapes
@@ -50,6 +56,9 @@ class CudaSession:
         self._options = run_options(NO_GRAPH)
         self._latest: deque[object] = deque(maxlen=_LATEST_CALLS)
         self._replays: dict[object, _Replay] = {}
+        self._constant_inputs = constant_inputs
+        self._last_replay: _Replay | None = None
+        self._last_constants: dict[str, Array] = {}
         self._input_space = _SharedSpace(device)
         self._output_space = _SharedSpace(device)
 
@@ -129,7 +138,13 @@ class CudaSession:
             self._replays[key] = _Replay(graph, inputs, outputs)
 
     def _replay(self, replay: _Replay, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        # The graphs share their buffers, so only the last one's still hold what it was given.
+        held = self._last_constants if replay is self._last_replay else {}
+        self._last_replay = replay
+        self._last_constants = {name: inputs[name] for name in self._constant_inputs}
         for name, array in inputs.items():
+            if held.get(name) is array:
+                continue
             if is_on_gpu(array):
                 self._device.copy(replay.inputs[name], array)
             else:

@@ -5,11 +5,13 @@ tokens of equal score together, so no result depends on how a sort breaks ties.
 """
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from genloop.device.arrays import module_of, to_host
 from genloop.device.base import Array, Indices, Ints
 from genloop.device.kernel_call import Launcher
 from genloop.protocol.request import LOWEST_LOGPROB, MAX_LOGPROBS
@@ -108,34 +110,41 @@ class ReferenceSampler:
 class ScoreAdjuster:
     """Applies one sequence's biases, penalties and bans. Their lists are converted only once."""
 
-    def __init__(self, params: SamplingParams) -> None:
+    def __init__(self, params: SamplingParams, place: Callable[[Array], Array] = to_host) -> None:
+        """`place` puts a host array where the scores will be."""
         self.params = params
-        self._biased = np.array(list(params.logit_bias), np.intp)
-        self._biases = np.array(list(params.logit_bias.values()), np.float32)
-        self._end_ids = np.array(params.end_ids, np.intp)
+        self._place = place
+        self._biased = place(np.array(list(params.logit_bias), np.intp))
+        self._biases = place(np.array(list(params.logit_bias.values()), np.float32))
+        self._end_ids = place(np.array(params.end_ids, np.intp))
         self._bad_words = _index_bad_words(params.bad_sequences) if params.bad_sequences else None
 
     def __call__(self, logits: Array, history: Ints) -> Floats:
         """Turn a row of logits into float32 scores, given all the ids before its position."""
-        params = self.params
         scores: Floats = logits.astype(np.float32)
+        self.apply(scores, history)
+        return scores
+
+    def apply(self, scores: Array, history: Array) -> None:
+        """The same in place. Beam search calls this for rows that may be on a GPU."""
+        params, xp = self.params, module_of(scores)
         if params.logit_bias:
             scores[self._biased] += self._biases
         if params.repetition_penalty != 1:
             # A token that occurs twice is given the same value twice, so it is penalized once.
             seen = scores[history]
             penalty = np.float32(params.repetition_penalty)
-            scores[history] = np.where(seen > 0, seen / penalty, seen * penalty)
+            scores[history] = xp.where(seen > 0, seen / penalty, seen * penalty)
         if params.frequency_penalty or params.presence_penalty:
-            generated, counts = np.unique(history[params.prompt_length :], return_counts=True)
+            output = to_host(history[params.prompt_length :])
+            generated, counts = map(self._place, np.unique(output, return_counts=True))
             scores[generated] -= counts.astype(np.float32) * np.float32(params.frequency_penalty)
             scores[generated] -= np.float32(params.presence_penalty)
         if len(history) < params.min_length:
             scores[self._end_ids] = -np.inf
         if self._bad_words:
-            for banned in self._bad_words.banned_after(history):
-                scores[banned] = -np.inf
-        return scores
+            for banned in self._bad_words.banned_after(to_host(history)):
+                scores[self._place(banned)] = -np.inf
 
 
 def _logprobs(logits: Floats, token: int, count: int) -> TokenLogprobs:

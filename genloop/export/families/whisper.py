@@ -1,0 +1,72 @@
+"""Whisper: BART's modules with the norms in front, after two convolutions over a spectrogram."""
+
+from dataclasses import replace
+from typing import Any
+
+import onnx_ir as ir
+
+from genloop.export.cross_attention import DecoderAttention, EncoderAttention
+from genloop.export.decoder import Decoder
+from genloop.export.families.bart import (
+    attention_output,
+    describe_half,
+    give_to_decoder,
+    mlp,
+    project,
+)
+from genloop.export.layers.embedding import embedding, head, position_embedding
+from genloop.export.layers.norm import Residual
+from genloop.export.network import Network
+from genloop.export.refusals import require
+
+_KERNEL = 3
+_FRAMES_PER_TOKEN = 2
+
+
+def describe(config: Any) -> Decoder:
+    require(config, scale_embedding=False, activation_function="gelu")
+    encoder = describe_half(config, "encoder", encode, config.max_source_positions)
+    decoder = describe_half(config, "decoder", decode, config.max_target_positions)
+    return replace(decoder, head="proj_out", encoder=encoder)
+
+
+def encode(net: Network) -> None:
+    graph, attention, encoder = net.graph, net.attention, net.decoder
+    assert isinstance(attention, EncoderAttention)
+    bins, frames = encoder.config.num_mel_bins, encoder.context * _FRAMES_PER_TOKEN
+    features = graph.input("input_features", ["batch", bins, frames], graph.float_type)
+    x = _convolve(net, features, "model.encoder.conv1", bins, stride=1)
+    x = _convolve(net, x, "model.encoder.conv2", encoder.hidden, stride=_FRAMES_PER_TOKEN)
+    positions = net.tensor("model.encoder.embed_positions.weight", encoder.context, encoder.hidden)
+    x = graph.op("Add", graph.op("Transpose", x, perm=[0, 2, 1]), positions)
+    stream = Residual(net, attention.pack(x))
+    for index in range(encoder.layers):
+        layer = f"model.encoder.layers.{index}"
+        own = f"{layer}.self_attn"
+        qkv = project(net, stream.norm(f"{own}_layer_norm"), own, "qkv")
+        stream.add(attention_output(net, attention.attend(qkv), own))
+        stream.add(mlp(net, stream.norm(f"{layer}.final_layer_norm"), layer))
+    give_to_decoder(net, stream.norm("model.encoder.layer_norm"))
+
+
+def decode(net: Network) -> ir.Value:
+    attention, decoder = net.attention, net.decoder
+    assert isinstance(attention, DecoderAttention)
+    stream = Residual(net, embedding(net))
+    stream.add(position_embedding(net, "model.decoder.embed_positions"))
+    for index in range(decoder.layers):
+        layer = f"model.decoder.layers.{index}"
+        own, cross = f"{layer}.self_attn", f"{layer}.encoder_attn"
+        qkv = project(net, stream.norm(f"{own}_layer_norm"), own, "qkv")
+        stream.add(attention_output(net, attention(decoder.attention(index), qkv), own))
+        [query] = project(net, stream.norm(f"{cross}_layer_norm"), cross, "q")
+        stream.add(attention_output(net, attention.cross(index, query, is_padded=False), cross))
+        stream.add(mlp(net, stream.norm(f"{layer}.final_layer_norm"), layer))
+    return head(net, stream.norm("model.decoder.layer_norm"))
+
+
+def _convolve(net: Network, x: ir.Value, module: str, channels: int, stride: int) -> ir.Value:
+    weight = net.tensor(f"{module}.weight", net.decoder.hidden, channels, _KERNEL)
+    bias = net.tensor(f"{module}.bias", net.decoder.hidden)
+    x = net.graph.op("Conv", x, weight, bias, pads=[_KERNEL // 2] * 2, strides=[stride])
+    return net.operators.activate(x)

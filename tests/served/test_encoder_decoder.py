@@ -1,0 +1,127 @@
+"""T5 and BART through real Triton, against transformers."""
+
+import asyncio
+import functools
+
+import numpy as np
+import pytest
+
+from genloop import AsyncClient, Client
+from genloop.protocol.errors import InvalidRequestError
+from genloop.repository import source
+from tests.support.agreement import SEARCHES, TEXT
+from tests.support.oracle import NEAR_TIE
+from tests.support.seq2seq import Seq2SeqOracle, outputs_of, save_tiny_seq2seq
+from tests.support.serving import infer, logged_errors, serve
+
+TASKS = [
+    "translate English to German: The house is wonderful.",
+    f"summarize: {TEXT * 3}",
+    "Write a sentence about a lighthouse and the keeper who lives there.",
+]
+
+
+@pytest.fixture(scope="module")
+def tiny_seq2seq(tmp_path_factory):
+    return functools.cache(lambda name: save_tiny_seq2seq(name, tmp_path_factory.mktemp(name)))
+
+
+async def check_alone_and_together(server, checkpoint, texts, max_tokens=20):
+    """Every text under every kind of search, which start and end at different times."""
+    oracle = Seq2SeqOracle(checkpoint)
+    cases = [(text, own | {"max_tokens": max_tokens}) for own in [{}, *SEARCHES] for text in texts]
+
+    async def ask(index, text, options):
+        await asyncio.sleep(index % 4 * 0.03)
+        return await client.generate(text, **options)
+
+    async with AsyncClient(server.url) as client:
+        some = cases[:: len(texts) + 1]
+        alone = [await client.generate(text, **options) for text, options in some]
+        together = await asyncio.gather(*(ask(i, *case) for i, case in enumerate(cases)))
+    for (text, options), result in zip(some + cases, alone + together, strict=True):
+        assert outputs_of(result) == oracle.generate(text, **options), (text, options)
+        assert result.text == oracle.tokenizer.decode(result.token_ids, skip_special_tokens=True)
+        assert result.num_input_tokens == len(oracle.tokenizer.encode(text))
+
+
+@pytest.fixture(scope="module")
+def flan_t5():
+    return source.fetch("google/flan-t5-small")
+
+
+@pytest.fixture(scope="module")
+def flan_server(flan_t5):
+    with serve(flan_t5, "cpu", max_streams=24, max_context=256) as server:
+        yield server
+        assert logged_errors(server) == []
+
+
+async def test_flan_t5(flan_server, flan_t5):
+    await check_alone_and_together(flan_server, flan_t5, TASKS)
+
+
+def test_a_plain_request_gets_the_whole_answer_and_not_its_prompt(flan_server):
+    [response] = infer(flan_server, text_input=TASKS[0])
+    assert response == {"text_output": [b"Das Haus ist sch\xc3\xb6n."]}
+
+
+def test_streamed_beams(flan_server):
+    with Client(flan_server.url) as client:
+        chunks = list(client.stream(TASKS[1], num_beams=3))
+        whole = client.generate(TASKS[1], num_beams=3)
+    assert len(chunks) > 1
+    assert "".join(chunk.text for chunk in chunks) == whole.text
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "message"),
+    [
+        (TEXT * 9, {}, r"text_input has \d+ tokens; the limit is 256 tokens$"),
+        ("a", {"prompt_logprobs": 1}, "prompt_logprobs cannot be had for the input of an encoder"),
+    ],
+)
+def test_refusals(flan_server, prompt, options, message):
+    with Client(flan_server.url) as client, pytest.raises(InvalidRequestError, match=message):
+        client.generate(prompt, **options)
+
+
+def test_a_text_model_refuses_audio(flan_server):
+    refusal = infer(flan_server, audio=np.zeros(1600, np.float32))
+    assert refusal == ["[invalid_request] this model takes text, and no audio"]
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("t5", {"in_process": True}), ("flan-t5", {}), ("bart", {"frontends": 2})],
+)
+async def test_tiny_checkpoints(tiny_seq2seq, name, settings):
+    texts = [TEXT[:size] for size in (1, 9, 60, 120)]
+    with serve(tiny_seq2seq(name), "cpu", max_context=128, **settings) as server:
+        await check_alone_and_together(server, tiny_seq2seq(name), texts, max_tokens=30)
+        if name == "bart":
+            check_defaults(server, Seq2SeqOracle(tiny_seq2seq(name)))
+
+
+def check_defaults(server, oracle):
+    with Client(server.url) as client:
+        usual, short = client.generate(TEXT[:50]), client.generate(TEXT[:50], max_tokens=4)
+        sampled = [client.generate("a", temperature=2, seed=seed).token_ids for seed in (1, 2)]
+        choice = client.generate("a", structured_outputs={"choice": ["yes", "no"]})
+    assert [usual.token_ids] == oracle.generate(TEXT[:50])
+    assert [short.token_ids] == oracle.generate(TEXT[:50], max_tokens=4)
+    assert short.finish_reason == "length"  # Its end token was forced.
+    # The default beams and least length give way to these two.
+    assert sampled[0] != sampled[1]
+    assert choice.text in ("yes", "no")
+
+
+@pytest.mark.gpu
+async def test_flan_t5_on_a_gpu(flan_t5):
+    oracle = Seq2SeqOracle(flan_t5)
+    with serve(flan_t5, "cuda", "fp32", max_streams=24, max_context=256) as server:
+        async with AsyncClient(server.url) as client:
+            results = await asyncio.gather(*(client.generate(text) for text in TASKS))
+        for text, result in zip(TASKS, results, strict=True):
+            assert oracle.regrets(text, result.token_ids).max() <= NEAR_TIE
+        await check_alone_and_together(server, flan_t5, TASKS)
