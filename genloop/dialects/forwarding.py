@@ -151,6 +151,7 @@ def as_cut(outputs: Tensors, text: str, whole_columns: Collection[int]) -> dict[
                 cut[name].flat[column] = strings[name].encode()
     for name in cut.keys() & {"token_ids", "logits", "output_log_probs"}:
         cut[name] = cut[name][..., :0] if name != "logits" else cut[name][:0]
-    if "num_output_tokens" in cut:
+    # Beside the ids, the counts say which ids are whose. Without them, they are only the usage.
+    if "num_output_tokens" in cut and "token_ids" in cut:
         cut["num_output_tokens"].fill(0)
     return cut

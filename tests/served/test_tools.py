@@ -198,8 +198,9 @@ def test_a_guard_reads_reasoning_and_arguments(api):
         choices = [each.choices[0] for each in (answer if stream else [answer])]
         last = choices[-1].delta if stream else choices[-1].message
         assert (last.content, choices[-1].finish_reason) == ("[removed]", "stop")
-    [whole] = api.chat.completions.create(**saying(CUT_CALL, model="guard", tools=TOOLS)).choices
-    assert summary(whole) == ("", "[removed]", [], "stop")
+    whole = api.chat.completions.create(**saying(CUT_CALL, model="guard", tools=TOOLS))
+    assert summary(whole.choices[0]) == ("", "[removed]", [], "stop")
+    assert whole.usage.completion_tokens == len(script(CUT_CALL)["script"]) + 1
 
 
 def test_a_call_that_a_guard_has_cut_is_cut_short_for_every_client(api, server):
