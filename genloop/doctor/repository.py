@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from genloop.doctor.finding import Finding, checked
 from genloop.doctor.placement import remedies
 from genloop.export.tensorrt import PLAN_FILE
@@ -72,6 +74,10 @@ def _check_pair(model: Path, step: Path) -> Iterator[Finding]:
     )
     for remedy in remedies(model.name, config, step.name, step_config):
         yield Finding("warning", remedy)
+    if encoder_name := parameters_of(config).get("encoder_model"):
+        encoder_config = read_config(model.parent / encoder_name)
+        for remedy in remedies(model.name, config, encoder_name, encoder_config):
+            yield Finding("warning", remedy)
     if _uses_tf32(model, step, step_config):
         yield Finding(
             "warning",
@@ -99,6 +105,12 @@ def _describe(model: Path, config: Any, step: Path, step_config: Any) -> str:
         callee = as_loaded(callee, step)
         parameters = parameters_of(config)
         _check_model_file(step, step_config)
+        if callee.encoder:
+            encoder = model.parent / parameters.get("encoder_model", "")
+            if not (parameters.get("encoder_model") and encoder.is_dir()):
+                raise SetupError(f"{model.name}'s encoder_model is not in this repository.")
+            _check_model_file(encoder, read_config(encoder))
+            callee = replace(callee, encoder=as_loaded(callee.encoder, encoder))
         convention = detect(
             step.name, callee, Overrides.from_parameters(parameters), tokenizer.size
         )
@@ -118,9 +130,15 @@ def _check_model_file(step: Path, config: Any) -> None:
 
 
 def _describe_own(folder: Path, host: Path) -> str:
-    """Check and describe a graph of genloop's own. `host` is the model whose config limits it."""
+    """Check and describe a graph that genloop hosts. `host` is the model whose config limits it."""
+    parameters = parameters_of(read_config(host))
+    if "file" in parameters:
+        graph = require_file(folder, parameters["file"])
+        if "encoder_file" in parameters:
+            require_file(graph.parent, parameters["encoder_file"])
+        return f"it runs {parameters['file']}, and the cache stays inside it"
     manifest = read_manifest(folder, StepManifest)
     for file in (GRAPH_FILE, WEIGHTS_FILE):
         require_file(folder, file)
-    Limits.from_parameters(parameters_of(read_config(host))).check_context(manifest.context)
+    Limits.from_parameters(parameters).check_context(manifest.context)
     return f"the cache stays inside it, in {manifest.precision} on {manifest.device}"

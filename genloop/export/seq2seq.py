@@ -43,9 +43,12 @@ def save_seq2seq(source: Path, destination: Path) -> Seq2Seq:
         if fields.get(name, harmless) != harmless:
             _log.warning("The checkpoint's %s is ignored, so its outputs may differ.", name)
     is_whisper = config.get("model_type") == "whisper"
+    start_id = (config | fields).get("decoder_start_token_id")
+    if start_id is None:
+        raise SetupError(f"{path} lacks decoder_start_token_id.")
     try:
         rules = {
-            "decoder_start_id": (config | fields).get("decoder_start_token_id"),
+            "decoder_start_id": start_id,
             "forced_first_id": fields.get("forced_bos_token_id"),
             "forced_last_id": _first(fields.get("forced_eos_token_id")),
             "suppressed": fields.get("suppress_tokens", ()),

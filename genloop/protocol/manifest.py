@@ -113,6 +113,15 @@ class Seq2Seq(msgspec.Struct, frozen=True, kw_only=True):
     """Options by name, for the requests that leave them out."""
     speech: Speech | None = None
 
+    def check_streams(self, max_streams: int) -> None:
+        """With too few, every request that leaves out `num_beams` would be refused."""
+        beams = self.defaults.get("num_beams", 1)
+        if isinstance(beams, int) and beams > max_streams:
+            raise SetupError(
+                f"This model searches with {beams} beams, and each takes a stream. max_streams "
+                f"cannot be {max_streams}."
+            )
+
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The field that every manifest has."""

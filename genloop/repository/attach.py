@@ -51,7 +51,9 @@ def attach(
         assert callee
         size = Tokenizer.load(version).size
         convention = detect(step_name, callee, Overrides.from_parameters(overrides), size)
-        capacity_for(convention, callee, settings.limits)
+        streams = capacity_for(convention, callee, settings.limits).max_streams
+        if manifest.seq2seq:
+            manifest.seq2seq.check_streams(streams)
         parameters = settings.limits.to_parameters() | dict(overrides)
         if encoder_name:
             parameters["encoder_model"] = encoder_name

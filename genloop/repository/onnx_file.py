@@ -112,6 +112,8 @@ def _write_models(
     size = Tokenizer.load(generation).size
     convention = detect(graph.name, callee, Overrides.from_parameters(overrides), size)
     streams = capacity_for(convention, callee, settings.limits).max_streams
+    if manifest.seq2seq:
+        manifest.seq2seq.check_streams(streams)
     parameters = settings.limits.to_parameters() | dict(overrides)
     names = settings.step_names
     replicas = list(zip(names, settings.gpus, strict=True))

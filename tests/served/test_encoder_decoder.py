@@ -9,9 +9,9 @@ import pytest
 from genloop import AsyncClient, Client
 from genloop.protocol.errors import InvalidRequestError
 from genloop.repository import source
-from tests.support.agreement import SEARCHES, TEXT
+from tests.support.agreement import TEXT, check_with_encoder
 from tests.support.oracle import NEAR_TIE
-from tests.support.seq2seq import Seq2SeqOracle, outputs_of, save_tiny_seq2seq
+from tests.support.seq2seq import Seq2SeqOracle, save_tiny_seq2seq
 from tests.support.serving import infer, logged_errors, serve
 
 TASKS = [
@@ -24,25 +24,6 @@ TASKS = [
 @pytest.fixture(scope="module")
 def tiny_seq2seq(tmp_path_factory):
     return functools.cache(lambda name: save_tiny_seq2seq(name, tmp_path_factory.mktemp(name)))
-
-
-async def check_alone_and_together(server, checkpoint, texts, max_tokens=20):
-    """Every text under every kind of search, which start and end at different times."""
-    oracle = Seq2SeqOracle(checkpoint)
-    cases = [(text, own | {"max_tokens": max_tokens}) for own in [{}, *SEARCHES] for text in texts]
-
-    async def ask(index, text, options):
-        await asyncio.sleep(index % 4 * 0.03)
-        return await client.generate(text, **options)
-
-    async with AsyncClient(server.url) as client:
-        some = cases[:: len(texts) + 1]
-        alone = [await client.generate(text, **options) for text, options in some]
-        together = await asyncio.gather(*(ask(i, *case) for i, case in enumerate(cases)))
-    for (text, options), result in zip(some + cases, alone + together, strict=True):
-        assert outputs_of(result) == oracle.generate(text, **options), (text, options)
-        assert result.text == oracle.tokenizer.decode(result.token_ids, skip_special_tokens=True)
-        assert result.num_input_tokens == len(oracle.tokenizer.encode(text))
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +39,7 @@ def flan_server(flan_t5):
 
 
 async def test_flan_t5(flan_server, flan_t5):
-    await check_alone_and_together(flan_server, flan_t5, TASKS)
+    await check_with_encoder(flan_server, flan_t5, TASKS)
 
 
 def test_a_plain_request_gets_the_whole_answer_and_not_its_prompt(flan_server):
@@ -98,7 +79,7 @@ def test_a_text_model_refuses_audio(flan_server):
 async def test_tiny_checkpoints(tiny_seq2seq, name, settings):
     texts = [TEXT[:size] for size in (1, 9, 60, 120)]
     with serve(tiny_seq2seq(name), "cpu", max_context=128, **settings) as server:
-        await check_alone_and_together(server, tiny_seq2seq(name), texts, max_tokens=30)
+        await check_with_encoder(server, tiny_seq2seq(name), texts, max_tokens=30)
         if name == "bart":
             check_defaults(server, Seq2SeqOracle(tiny_seq2seq(name)))
 
@@ -124,4 +105,4 @@ async def test_flan_t5_on_a_gpu(flan_t5):
             results = await asyncio.gather(*(client.generate(text) for text in TASKS))
         for text, result in zip(TASKS, results, strict=True):
             assert oracle.regrets(text, result.token_ids).max() <= NEAR_TIE
-        await check_alone_and_together(server, flan_t5, TASKS)
+        await check_with_encoder(server, flan_t5, TASKS)

@@ -5,7 +5,7 @@ import functools
 
 from genloop import AsyncClient
 from tests.support.oracle import NEAR_TIE, Oracle
-from tests.support.seq2seq import as_transformers, outputs_of
+from tests.support.seq2seq import Seq2SeqOracle, as_transformers, outputs_of
 
 TEXT = (
     "Once upon a time, in a harbour town at the edge of the northern sea, there lived a clockmaker "
@@ -78,3 +78,22 @@ async def check_beams(server, checkpoint, device="cpu", max_tokens=16):
                     oracle.mean_logprob(prompt, t) for t in (result.token_ids, expected[0])
                 )
                 assert own >= best - NEAR_TIE, options
+
+
+async def check_with_encoder(server, checkpoint, texts, max_tokens=20):
+    """Every text under every kind of search, which start and end at different times."""
+    oracle = Seq2SeqOracle(checkpoint)
+    cases = [(text, own | {"max_tokens": max_tokens}) for own in [{}, *SEARCHES] for text in texts]
+
+    async def ask(index, text, options):
+        await asyncio.sleep(index % 4 * 0.03)
+        return await client.generate(text, **options)
+
+    async with AsyncClient(server.url) as client:
+        some = cases[:: len(texts) + 1]
+        alone = [await client.generate(text, **options) for text, options in some]
+        together = await asyncio.gather(*(ask(i, *case) for i, case in enumerate(cases)))
+    for (text, options), result in zip(some + cases, alone + together, strict=True):
+        assert outputs_of(result) == oracle.generate(text, **options), (text, options)
+        assert result.text == oracle.tokenizer.decode(result.token_ids, skip_special_tokens=True)
+        assert result.num_input_tokens == len(oracle.tokenizer.encode(text))
