@@ -1,4 +1,4 @@
-"""Bounds what open requests may hold: places in the queue, and memory for logits and scores."""
+"""Bounds what open requests may hold: places in the queue, logits, scores and audio."""
 
 import time
 from collections.abc import Iterable
@@ -10,6 +10,8 @@ from genloop.protocol.errors import InvalidRequestError, OverloadedError
 
 _MAX_PROBES = 64
 """Probes may exceed the queue's limit by this many, so that a full server still shows it works."""
+_MAX_AUDIO_SECONDS = 4 * 3600
+"""Over all open requests. With their features, these samples take 1.4 GB."""
 
 
 @dataclass(eq=False, slots=True)
@@ -18,6 +20,7 @@ class Ticket:
 
     places: int
     cancel_keys: set[str]
+    audio_seconds: int = 0
     taken_at: float = field(default_factory=time.perf_counter)
     logits_bytes: int = 0
     score_entries: int = 0
@@ -34,6 +37,7 @@ class Admission:
         self._places = 0
         self._logits_bytes = 0
         self._score_entries = 0
+        self._audio_seconds = 0
         self._by_cancel_key: dict[str, set[Ticket]] = {}
 
     @property
@@ -41,7 +45,11 @@ class Admission:
         return not self._places
 
     def reserve(
-        self, count: int, cancel_keys: Iterable[str] = (), is_probe: bool = False
+        self,
+        count: int,
+        cancel_keys: Iterable[str] = (),
+        is_probe: bool = False,
+        audio_seconds: int = 0,
     ) -> Ticket:
         """Take a place for each of a request's `count` sequences."""
         limit = f"the limit is {self._max_places} (max_streams + max_queue)"
@@ -52,8 +60,14 @@ class Admission:
             raise OverloadedError(
                 f"{self._places} requests are running or queued, and {limit}; try again later"
             )
+        if self._audio_seconds + audio_seconds > _MAX_AUDIO_SECONDS:
+            raise OverloadedError(
+                f"open requests hold {self._audio_seconds} s of audio, and the limit is "
+                f"{_MAX_AUDIO_SECONDS} s; try again later"
+            )
         self._places += count
-        ticket = Ticket(count, set(cancel_keys))
+        self._audio_seconds += audio_seconds
+        ticket = Ticket(count, set(cancel_keys), audio_seconds)
         for key in ticket.cancel_keys:
             self._by_cancel_key.setdefault(key, set()).add(ticket)
         return ticket
@@ -80,6 +94,7 @@ class Admission:
             return
         self._logits_bytes -= ticket.logits_bytes
         self._score_entries -= ticket.score_entries
+        self._audio_seconds -= ticket.audio_seconds
         for key in ticket.cancel_keys:
             self._by_cancel_key[key].remove(ticket)
             if not self._by_cancel_key[key]:

@@ -34,7 +34,7 @@ from genloop.protocol.messages import (
     GrammarRequest,
 )
 from genloop.protocol.profile import StepProfile
-from genloop.protocol.request import Audio, Request
+from genloop.protocol.request import SAMPLING_RATE, Audio, Request
 from genloop.protocol.sampling import SamplingParams
 from genloop.protocol.scope import Scope
 from genloop.protocol.settings import Settings
@@ -91,10 +91,13 @@ class Frontend:
         is_slow = is_large(requests)
         count = sum(request.options.n for request in requests)
         cancel_keys = [request.cancel_key for request in requests if request.cancel_key]
+        samples = sum(len(r.prompt.samples) for r in requests if isinstance(r.prompt, Audio))
         with self._lock:
             self._check_running()
             # The places are taken before any work is spent on the requests.
-            ticket = self._admission.reserve(count, cancel_keys, requests[0].is_probe)
+            ticket = self._admission.reserve(
+                count, cancel_keys, requests[0].is_probe, samples // SAMPLING_RATE
+            )
             if is_slow:
                 # On another thread, or other clients' requests and cancellations would wait.
                 self._tokenizing.submit(self._open_or_fail, ticket, requests, sink)

@@ -33,12 +33,15 @@ def token_rules(
         forced[text_start] = (seq2seq.forced_first_id,)
     if seq2seq.forced_last_id is not None and not (structure or options.ignore_eos):
         forced[max_length - 1] = (seq2seq.forced_last_id,)
+    timestamps = window.timestamps if window else None
+    # With timestamps, the token just before them, which says that there are none, is banned too.
+    no_timestamps = (timestamps.first_id - 1,) if timestamps else ()
     rules = TokenRules(
         forced=forced,
         text_start=text_start,
-        suppressed=seq2seq.suppressed,
+        suppressed=seq2seq.suppressed + no_timestamps,
         suppressed_first=seq2seq.suppressed_first,
         no_repeat_ngram_size=ngram_size,
-        timestamps=window.timestamps if window else None,
+        timestamps=timestamps,
     )
     return None if rules == TokenRules(text_start=text_start) else rules

@@ -146,7 +146,7 @@ def _serve_onnx_file(folder: Path, served: Served, device: DeviceKind, progress:
     progress(f"Reading {path}")
     tokenizer = routes.find_tokenizer(path, served.tokenizer)
     try:
-        _check_may_convert(served)
+        _check_may_convert(served, tokenizer)
         if served.precision:
             choose_precision(device, served.precision, settings.gpus)
         target = Target(device, served.precision, "python", served.quantization)
@@ -173,7 +173,9 @@ def _serve_onnx_file(folder: Path, served: Served, device: DeviceKind, progress:
     exports.link_repository(export, folder, settings, draft)
 
 
-def _check_may_convert(served: Served) -> None:
+def _check_may_convert(served: Served, tokenizer: Path) -> None:
+    if source.has_encoder(str(tokenizer)):
+        raise SetupError("Only a decoder-only model can be converted.")
     if not served.convert:
         raise SetupError("--no-convert was given.")
     # These two say how to call the file, and not which of its tensors make up the model.

@@ -71,6 +71,9 @@ class Tokenizer:
         self.whole_texts = _WholeTexts(backend, self.byte_decoding)
         self._start_text = added[start_id].content if start_id in added else None
         self.size: int = backend.get_vocab_size(with_added_tokens=False)
+        """How many tokens a model must have. It may lack added ones, as BART lacks `<mask>`."""
+        while self.size - 1 in added:
+            self.size -= 1
         self.start_id = start_id
         self.end_ids = end_ids
         self.generation_config = generation_config

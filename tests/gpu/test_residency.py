@@ -11,8 +11,12 @@ from pathlib import Path
 import pytest
 
 from genloop import Client
+from genloop.protocol.manifest import Target
+from genloop.protocol.settings import Settings
+from genloop.repository.exports import export_repository
 from tests.support.checkpoints import save_tiny
 from tests.support.processors import WATERMARK
+from tests.support.seq2seq import save_tiny_seq2seq
 from tests.support.serving import edit, export, metric, serve_stock
 
 pytestmark = pytest.mark.gpu
@@ -65,11 +69,11 @@ def copies(tracer, tmp_path, monkeypatch):
         time.sleep(1)  # The tracer writes ten times a second.
         return {path: path.read_text().splitlines() for path in folder.iterdir()}
 
-    def measure(repository, token_ids=True):
+    def measure(repository, token_ids=True, prompt=(1, 2, 3), **more):
         with serve_stock(repository) as server, Client(server.url, token_ids=token_ids) as client:
             before = read()
             options = {"max_tokens": TOKENS, "ignore_eos": True, "top_p": 0.9, "top_k": 50}
-            streams = [client.stream([1, 2, 3], **options) for _ in range(STREAMS)]
+            streams = [client.stream(prompt, **options | more) for _ in range(STREAMS)]
             assert sum(c.num_output_tokens for s in streams for c in s) == STREAMS * TOKENS
             sizes = defaultdict(list)
             for path, lines in read().items():
@@ -133,3 +137,21 @@ def test_the_trace_catches_logits_that_do_cross(copies, repository):
     models = repository(sample_in="generation_model")
     edit(models / "genloop/config.pbtxt", "gpus: [0] kind: KIND_GPU", "kind: KIND_CPU")
     assert sum(copies(models)["to_host"]) >= LOGIT_BYTES
+
+
+def test_beams_send_only_their_candidates_to_the_host(copies, repository):
+    sizes = copies(repository(), token_ids=False, num_beams=2)
+    assert sum(sizes["to_host"]) < LOGIT_BYTES / 100
+    assert max(sizes["to_host"]) < VOCABULARY
+
+
+@pytest.mark.parametrize("num_beams", [1, 2])
+def test_neither_an_encoders_output_nor_its_logits_reach_the_host(copies, tmp_path, num_beams):
+    checkpoint = save_tiny_seq2seq("t5", tmp_path / "checkpoint", vocab_size=VOCABULARY)
+    models = tmp_path / "models"
+    export_repository(checkpoint, models, Settings(), Target("cuda", has_encoder=True))
+    prompt = [1, 2, 3, 4] * 100
+    sizes = copies(models, token_ids=False, prompt=prompt, num_beams=num_beams)
+    smallest_output = len(prompt) * 3 * 8 * 4  # One layer's keys, of three heads of 8 in fp32.
+    assert max(sizes["to_host"], default=0) < smallest_output
+    assert sum(sizes["to_host"]) < LOGIT_BYTES / 100

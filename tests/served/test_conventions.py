@@ -15,7 +15,7 @@ from genloop.protocol.limits import Limits
 from genloop.protocol.settings import Settings
 from genloop.repository import source
 from genloop.repository.attach import attach
-from tests.support.agreement import check_alone_and_among_16
+from tests.support.agreement import check_alone_and_among_16, check_beams
 from tests.support.checkpoints import save_tiny
 from tests.support.graphs import FLAVOURS, write_graph
 from tests.support.serving import (
@@ -108,6 +108,7 @@ async def test_tiny_graphs_with_each_signature(tiny, tmp_path, device, flavour):
     served = Served(str(graph), device=device, tokenizer=str(checkpoint))
     with launch(served, installation()) as (server, _):
         await check_alone_and_among_16(server, checkpoint, device)
+        await check_beams(server, checkpoint, device, max_tokens=14)
         assert ("only streams of equal length" in server.log.read_text()) == ("ignore" in flavour)
         assert samples_in_step_model(server)
 

@@ -95,5 +95,8 @@ async def check_with_encoder(server, checkpoint, texts, max_tokens=20):
         together = await asyncio.gather(*(ask(i, *case) for i, case in enumerate(cases)))
     for (text, options), result in zip(some + cases, alone + together, strict=True):
         assert outputs_of(result) == oracle.generate(text, **options), (text, options)
-        assert result.text == oracle.tokenizer.decode(result.token_ids, skip_special_tokens=True)
+        backend = (
+            oracle.tokenizer.backend_tokenizer
+        )  # It does not take spaces out of " ." and such.
+        assert result.text == backend.decode(result.token_ids)
         assert result.num_input_tokens == len(oracle.tokenizer.encode(text))

@@ -50,13 +50,13 @@ TINY = {
 }
 
 
-def save_tiny_seq2seq(name, folder):
+def save_tiny_seq2seq(name, folder, vocab_size=VOCABULARY):
     import torch
     import transformers
 
     family, fields, generation = TINY[name]
     special = {"bos_token_id": START_ID, "eos_token_id": END_ID, "pad_token_id": START_ID}
-    config = transformers.AutoConfig.for_model(family, vocab_size=VOCABULARY, **fields | special)
+    config = transformers.AutoConfig.for_model(family, vocab_size=vocab_size, **fields | special)
     torch.manual_seed(0)
     model = transformers.AutoModelForSeq2SeqLM.from_config(config)
     for tensor_name, tensor in model.state_dict().items():

@@ -206,3 +206,9 @@ def test_a_stop_may_spell_a_token_that_the_text_leaves_out(stop, pieces, text, s
         if not matcher.stopped:
             sent += matcher.push(matcher.stand_ins.get(piece, "") if piece in (1, 2) else piece)
     assert (sent + matcher.held, matcher.stopped) == (text, stopped)
+
+
+def test_a_model_may_lack_a_special_token_at_the_end_of_the_base_vocabulary():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0, "b": 1, "<mask>": 2}, []))
+    backend.add_special_tokens(["<mask>"])
+    assert Tokenizer(backend, None, ()).size == 2
