@@ -14,7 +14,7 @@ from genloop.protocol.errors import (
     SetupError,
     UnavailableError,
 )
-from genloop.protocol.request import FinishReason, Logprob
+from genloop.protocol.request import FinishReason, Logprob, Segment
 
 if TYPE_CHECKING:
     from genloop.client import AsyncClient, AsyncStream, Chunk, Client, Completion, Stream, ToolCall
@@ -32,6 +32,7 @@ __all__ = [
     "InvalidRequestError",
     "Logprob",
     "OverloadedError",
+    "Segment",
     "SetupError",
     "Stream",
     "ToolCall",

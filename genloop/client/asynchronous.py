@@ -1,6 +1,7 @@
 """The client for asyncio."""
 
 import asyncio
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Self, Unpack
@@ -18,6 +19,7 @@ from genloop.client.question import (
     prompt_input,
 )
 from genloop.client.results import Chunk, Completion
+from genloop.client.speech import Recording, SpeechOptions, SpeechQuestion
 from genloop.dialects.registry import DEFAULT_NAME
 
 
@@ -92,6 +94,15 @@ class AsyncClient:
         question = ChatQuestion(messages, chat_template_kwargs, options, True, self._with_ids)
         return self._start(question)
 
+    async def transcribe(self, audio: Recording, **options: Unpack[SpeechOptions]) -> Completion:
+        """Write down a recording: a file's path, a file's bytes, or samples at 16 kHz."""
+        async with self._start_speech(audio, options, streaming=False) as stream:
+            return completion([chunk async for chunk in stream])
+
+    def stream_transcribe(self, audio: Recording, **options: Unpack[SpeechOptions]) -> AsyncStream:
+        """Start writing down a recording. A thread decodes it, so the iterator raises any error."""
+        return self._start_speech(audio, options, streaming=True)
+
     async def close(self) -> None:
         """Cancel what is still running, wait for the server to end it, and disconnect."""
         await self._channel.close()
@@ -105,6 +116,12 @@ class AsyncClient:
     def _question(self, prompt: Prompt, options: Mapping[str, object], streaming: bool) -> Question:
         return Question(prompt_input(prompt), options, streaming, self._with_ids)
 
-    def _start(self, question: Question) -> AsyncStream:
+    def _start_speech(
+        self, audio: Recording, options: Mapping[str, object], streaming: bool
+    ) -> AsyncStream:
+        question = SpeechQuestion(options, streaming, self._with_ids)
+        return self._start(question, functools.partial(question.load, audio))
+
+    def _start(self, question: Question, prepare: Callable[[], None] | None = None) -> AsyncStream:
         events: asyncio.Queue[Event] = asyncio.Queue()
-        return AsyncStream(events, self._channel.start(question, events.put_nowait))
+        return AsyncStream(events, self._channel.start(question, events.put_nowait, prepare))

@@ -22,6 +22,7 @@ from genloop.client.question import (
     prompt_input,
 )
 from genloop.client.results import Chunk, Completion
+from genloop.client.speech import Recording, SpeechOptions, SpeechQuestion
 from genloop.dialects.registry import DEFAULT_NAME
 from genloop.protocol.errors import UnavailableError
 
@@ -101,6 +102,15 @@ class Client:
         question = ChatQuestion(messages, chat_template_kwargs, options, True, self._with_ids)
         return self._start(question)
 
+    def transcribe(self, audio: Recording, **options: Unpack[SpeechOptions]) -> Completion:
+        """Write down a recording: a file's path, a file's bytes, or samples at 16 kHz."""
+        with self._start_speech(audio, options, streaming=False) as stream:
+            return completion(list(stream))
+
+    def stream_transcribe(self, audio: Recording, **options: Unpack[SpeechOptions]) -> Stream:
+        """Decode a recording, and start writing it down."""
+        return self._start_speech(audio, options, streaming=True)
+
     def close(self) -> None:
         """Cancel what is still running, wait for the server to end it, and disconnect."""
         with self._lock:
@@ -121,6 +131,13 @@ class Client:
 
     def _question(self, prompt: Prompt, options: Mapping[str, object], streaming: bool) -> Question:
         return Question(prompt_input(prompt), options, streaming, self._with_ids)
+
+    def _start_speech(
+        self, audio: Recording, options: Mapping[str, object], streaming: bool
+    ) -> Stream:
+        question = SpeechQuestion(options, streaming, self._with_ids)
+        question.load(audio)
+        return self._start(question)
 
     def _start(self, question: Question) -> Stream:
         requests: queue.SimpleQueue[Any] = queue.SimpleQueue()

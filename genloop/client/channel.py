@@ -21,8 +21,16 @@ class AsyncChannel:
         self._channel: Any = None
         self._closed = False
 
-    def start(self, question: Question, deliver: Callable[[Event], None]) -> Callable[[], None]:
-        """Start a generation, whose events go to `deliver`. Returns a function that cancels it."""
+    def start(
+        self,
+        question: Question,
+        deliver: Callable[[Event], None],
+        prepare: Callable[[], None] | None = None,
+    ) -> Callable[[], None]:
+        """Start a generation, whose events go to `deliver`. Returns a function that cancels it.
+
+        `prepare` is slow work that completes the question. It runs first, on a thread.
+        """
         if self._closed:
             raise UnavailableError("the client is closed")
         loop = asyncio.get_running_loop()
@@ -33,7 +41,7 @@ class AsyncChannel:
         requests: asyncio.Queue[Any] = asyncio.Queue()
         call = Exchange(self._model, question, requests.put_nowait, deliver, self._ends_early)
         # A task of its own reads to the end: cancelling a task that is in a read cancels the RPC.
-        reader = loop.create_task(self._read(call, requests))
+        reader = loop.create_task(self._read(call, requests, prepare))
         self._readers[reader] = call
         reader.add_done_callback(self._readers.pop)
 
@@ -54,13 +62,17 @@ class AsyncChannel:
         if self._channel:
             await self._channel.close()
 
-    async def _read(self, call: Exchange, requests: "asyncio.Queue[Any]") -> None:
+    async def _read(
+        self, call: Exchange, requests: "asyncio.Queue[Any]", prepare: Callable[[], None] | None
+    ) -> None:
         async def outgoing() -> AsyncIterator[Any]:
             while request := await requests.get():
                 yield request
 
         model, ask = self._model, self._stub.ModelConfig
         with call.reading():
+            if prepare:
+                await asyncio.to_thread(prepare)
             signatures = model.signatures or model.learn(
                 await ask(model.config_request, timeout=CLOSE_SECONDS)
             )

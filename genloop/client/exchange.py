@@ -17,7 +17,13 @@ from tritonclient.grpc import service_pb2
 from genloop.client.protobuf import infer_request
 from genloop.client.question import Inputs, Question
 from genloop.client.results import Chunk
-from genloop.protocol.errors import GenloopError, InvalidRequestError, UnavailableError, untag
+from genloop.protocol.errors import (
+    GenloopError,
+    InvalidRequestError,
+    SetupError,
+    UnavailableError,
+    untag,
+)
 from genloop.protocol.model_config import signature_of
 from genloop.protocol.tensor import Signature
 
@@ -85,13 +91,9 @@ class Exchange:
         question = self._question
         indexed = ["sequence_index"] if question.n > 1 and "sequence_index" in outputs else []
         asked = [name for name in question.outputs if name in outputs]  # An older model has fewer.
-        if question.prompt_top is not None and "prompt_logprobs" not in asked:
-            raise InvalidRequestError(
-                "prompt_logprobs (and echo of ids or logprobs) need an output that "
-                f"{self._model.name} lacks, since an older genloop exported it; export it again"
-            )
+        question.check_model(self._model.name, inputs, outputs)
         flags = {f"return_{name}": [True] for name in asked if name != "text_output"}
-        values = question.inputs | flags | {"cancel_key": [self._key]}
+        values = question.take_inputs() | flags | {"cancel_key": [self._key]}
         self._write(self._request("generate", inputs, values, asked + indexed))
         with self._lock:
             self._signature = inputs
@@ -130,7 +132,7 @@ class Exchange:
             yield
         except grpc.RpcError as error:
             cause = error.details()
-        except InvalidRequestError as error:
+        except (InvalidRequestError, SetupError) as error:
             self._ending = self._ending or [error]
         except GenloopError as error:
             cause = str(error)

@@ -25,6 +25,14 @@ def describe(url: str, name: str) -> Report:
     return msgspec.json.decode(_ask(url, name, "describe", _TIMEOUT_SECONDS), type=Report)
 
 
+def continues_prompts(url: str, name: str) -> bool:
+    """Whether the model's output continues its prompt, as that of an encoder-decoder does not."""
+    # A user's model may describe nothing. If the server is away, the request itself will say so.
+    with contextlib.suppress(UnavailableError, msgspec.DecodeError):
+        return not describe(url, name).has_encoder
+    return True
+
+
 def adapters_of(url: str, name: str, timeout: float) -> tuple[str, ...]:
     """The names of a model's LoRA adapters."""
 

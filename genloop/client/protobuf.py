@@ -16,13 +16,13 @@ _FORMATS = {"INT32": "i", "UINT32": "I"}
 
 
 def infer_request(
-    model: str, signature: Signature, inputs: Mapping[str, list[Any]], outputs: Iterable[str]
+    model: str, signature: Signature, inputs: Mapping[str, Any], outputs: Iterable[str]
 ) -> Any:
     """A batch of one, where the signature has a batch dimension."""
     request = service_pb2.ModelInferRequest(model_name=model)
     for name, values in inputs.items():
         dtype, dims = signature[name]
-        array = np.array(values, NUMPY_TYPES[dtype])
+        array = np.asarray(values, NUMPY_TYPES[dtype])
         shape = [*[1] * (len(dims) - 1), len(values)]
         request.inputs.add(name=name, datatype=np_to_triton_dtype(array.dtype), shape=shape)
         is_text = array.dtype == np.object_

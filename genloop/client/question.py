@@ -16,10 +16,12 @@ from genloop.dialects.options import parse_options
 from genloop.dialects.outputs import MID_STREAM
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.request import EarlyStopping, FinishReason, Logprob
+from genloop.protocol.tensor import Signature
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
-Inputs = dict[str, list[Any]]
+Inputs = dict[str, Any]
+"""Each input's values, as a list or an array."""
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -124,6 +126,18 @@ class Question:
         }
         return [name for name in asked if asked[name]]
 
+    def check_model(self, name: str, inputs: Signature, outputs: Signature) -> None:
+        """Refuse a model that lacks a tensor which this request cannot do without."""
+        if self.prompt_top is not None and "prompt_logprobs" not in outputs:
+            raise InvalidRequestError(
+                "prompt_logprobs (and echo of ids or logprobs) need an output that "
+                f"{name} lacks, since an older genloop exported it; export it again"
+            )
+
+    def take_inputs(self) -> Inputs:
+        """The inputs, for the one request that is made of them."""
+        return self.inputs
+
     def with_prompt(self, prompt: Inputs) -> Self:
         """A new request with the same options, which are not encoded again."""
         other = copy.copy(self)
@@ -150,7 +164,7 @@ class Question:
             index = indices[column]
             is_last = reasons[column] != _MID_STREAM
             scores = None if self.prompt_top is None else self._prompt_logprobs(got, column)
-            has_news = count or is_last or scores or not is_counted
+            has_news = count or is_last or scores or not is_counted or "transcript" in got
             if not has_news or index in self._ended:
                 continue
             cached_tokens = None
@@ -209,6 +223,8 @@ def completion(chunks: list[Chunk]) -> Completion:
             num_cached_tokens=chunk.num_cached_tokens,
             reasoning_content=chunk.reasoning_content,
             tool_calls=chunk.tool_calls,
+            language=chunk.language,
+            segments=chunk.segments,
         )
         for chunk in sorted(chunks, key=lambda chunk: chunk.index)
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from genloop.protocol.request import FinishReason, Logprob
+from genloop.protocol.request import FinishReason, Logprob, Segment
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -38,6 +38,9 @@ class Chunk:
     """Set on a sequence's last chunk, unless the model is too old to say."""
     reasoning_content: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
+    language: str | None = None
+    segments: tuple[Segment, ...] = ()
+    """The segments of a recording that have ended since the last chunk."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -60,6 +63,9 @@ class Completion:
     tool_calls: tuple[ToolCall, ...] = ()
     alternatives: tuple["Completion", ...] = ()
     """With `n` above 1, the other sequences."""
+    language: str | None = None
+    """The code of the language that a recording is spoken in."""
+    segments: tuple[Segment, ...] = ()
 
     @property
     def message(self) -> dict[str, Any]:
