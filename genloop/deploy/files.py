@@ -84,7 +84,7 @@ def write_files(
     values["haproxy"] = textwrap.indent(_filled("haproxy.cfg", values), " " * 4).rstrip()
     for name in ("Dockerfile", "kubernetes.yaml"):
         (folder / name).write_text(_filled(name, values))
-    extras = ("openai", "cuda13" if device == "cuda" else "cpu")
+    extras = ("openai", "audio", "cuda13" if device == "cuda" else "cpu")
     (folder / "requirements.txt").write_text("".join(f"{r}\n" for r in _requirements(extras)))
     copy_genloop(folder / "packages")
 

@@ -97,7 +97,9 @@ class StreamedAnswer(Answer):
 
 
 class WholeAnswer(Answer):
-    """An answer as one JSON object."""
+    """An answer as one body."""
+
+    content_type = b"application/json"
 
     def add(self, prompt: int, chunk: Chunk) -> None:
         self.keep_chunk(self._count(prompt, chunk), chunk)

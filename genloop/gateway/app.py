@@ -15,8 +15,12 @@ from starlette.routing import Route
 
 from genloop.client.channel import AsyncChannel
 from genloop.client.inspection import probe
+from genloop.client.speech import SpeechQuestion
 from genloop.gateway import access
 from genloop.gateway.answers import Answer
+from genloop.gateway.audio.body import read_transcription
+from genloop.gateway.audio.decoder import Decoder
+from genloop.gateway.audio.form import check_upload_size, parse_form
 from genloop.gateway.bodies import BodyReader
 from genloop.gateway.catalog import Catalog
 from genloop.gateway.errors import ApiError, as_api_error
@@ -49,6 +53,7 @@ class Gateway:
         self._pacer = Pacer()
         self._scores = ScoreBudget()
         self._bodies = BodyReader()
+        self._decoder = Decoder()
         self._unknown_keys = UnknownKeys()
         self._probing: asyncio.Future[None] | None = None
         self._url = settings.url
@@ -66,6 +71,8 @@ class Gateway:
                 Route("/v1/responses/{id:path}", self._stored, methods=["GET", "POST", "DELETE"]),
                 self._generating("/v1/messages", read_message),
                 self._generating("/v1/messages/count_tokens", read_count_tokens),
+                self._transcribing("/v1/audio/transcriptions", "transcribe"),
+                self._transcribing("/v1/audio/translations", "translate"),
                 self._generating("/tokenize", read_tokenize),
                 self._generating("/detokenize", read_detokenize),
             ],
@@ -77,6 +84,7 @@ class Gateway:
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
         yield
         self._bodies.close()
+        self._decoder.close()
         for channel in self._channels.values():
             await channel.close()
 
@@ -114,6 +122,29 @@ class Gateway:
         if isinstance(answer, ApiError):
             raise answer
         return Exchange(channel, answer, request.state.connection, self._pacer, self._scores)
+
+    def _transcribing(self, path: str, task: str) -> Route:
+        reader = functools.partial(read_transcription, task)
+        return Route(path, functools.partial(self._transcribe, reader), methods=["POST"])
+
+    async def _transcribe(self, reader: Reader, request: Request) -> Response:
+        self._authorize(request)
+        connection = request.state.connection
+        parser = functools.partial(parse_form, request.headers.get("content-type", ""))
+        # An upload keeps its share of the bodies' budget while it waits for a decoding thread.
+        async with self._bodies.received(request, check_upload_size) as data:
+            form = await self._bodies.parse(data, parser)
+            name, answer = self._read_body(reader, form)
+            channel = self._channels[await self._catalog.find(name)]
+            if isinstance(answer, ApiError):
+                raise answer
+            [question] = answer.task.questions
+            assert isinstance(question, SpeechQuestion)
+            with connection.generating():
+                await self._decoder.load(request, form["file"], question)
+        access.note(request.scope, audio_seconds=round(question.seconds, 2))
+        release = functools.partial(self._decoder.release, question)
+        return Exchange(channel, answer, connection, self._pacer, self._scores, release)
 
     def _read_body(self, reader: Reader, body: dict[str, Any]) -> tuple[Any, Answer | ApiError]:
         """An error is returned and not raised, because one for an unknown model comes first."""

@@ -1,8 +1,9 @@
 """Reads requests' bodies, within limits of size and time."""
 
 import asyncio
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -32,24 +33,36 @@ class BodyReader:
 
     async def read(self, request: Request, interpret: Callable[[dict[str, Any]], T]) -> T:
         """What `interpret` makes of the request's JSON object. It may run on another thread."""
+        async with self.received(request, _check_size) as data:
+            return await self.parse(data, lambda data: interpret(_parse(data)))
+
+    @contextlib.asynccontextmanager
+    async def received(
+        self, request: Request, check_size: Callable[[int], None]
+    ) -> AsyncIterator[bytearray]:
+        """The request's body, which counts against the budget until the block ends."""
         data = bytearray()
         try:
-            await self._receive(request, data)
-            if len(data) <= _SMALL_BODY_BYTES:
-                return interpret(_parse(data))
-            loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(self._thread, lambda: interpret(_parse(data)))
+            await self._receive(request, data, check_size)
+            yield data
         finally:
             self._buffered -= len(data)
 
-    async def _receive(self, request: Request, data: bytearray) -> None:
-        _check_size(int(request.headers.get("content-length", 0)))
+    async def parse(self, data: bytearray, parser: Callable[[bytearray], T]) -> T:
+        if len(data) <= _SMALL_BODY_BYTES:
+            return parser(data)
+        return await asyncio.get_running_loop().run_in_executor(self._thread, parser, data)
+
+    async def _receive(
+        self, request: Request, data: bytearray, check_size: Callable[[int], None]
+    ) -> None:
+        check_size(int(request.headers.get("content-length", 0)))
         try:
             async with asyncio.timeout(BODY_SECONDS):
                 async for piece in request.stream():
                     data += piece
                     self._buffered += len(piece)
-                    _check_size(len(data))
+                    check_size(len(data))
                     if len(data) > _SMALL_BODY_BYTES and self._buffered > MAX_BUFFERED_BYTES:
                         message = "The gateway is receiving too many large bodies at once."
                         raise ApiError(503, message, code="unavailable")

@@ -49,7 +49,6 @@ def chat_task(request: ChatRequest) -> Task:
         request.model,
         [chat_input(parse_messages(request.messages), variables)],
         dict(request.options),
-        is_chat=True,
         stream=request.stream,
         with_usage=request.with_usage,
         keys=request.keys,

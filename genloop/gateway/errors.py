@@ -28,6 +28,7 @@ _OTHER_NAMES = (
     ("max_output_tokens", _MAX_TOKENS, "max_output_tokens"),
     ("max_completion_tokens", _MAX_TOKENS, "max_completion_tokens"),
     ("tokens", re.compile(r"^prompt"), "tokens"),
+    ("file", re.compile(r"^the text beside the audio"), "prompt"),
 )
 
 
@@ -57,6 +58,8 @@ def as_api_error(error: GenloopError | ApiError, keys: Collection[str] = ()) -> 
         # A newer name for the limit on tokens overrides `max_tokens`, if the body has both.
         if found and (found[0] not in keys or ours is _MAX_TOKENS):
             message = message[: found.start()] + theirs + message[found.end() :]
+    if message.endswith("the request has no audio"):
+        message += "; send a recording to /v1/audio/transcriptions"
     if isinstance(error, InvalidRequestError):
         first = re.split(r"\W", message.lstrip("'"))[0]
         param = first if first in keys else None

@@ -54,6 +54,7 @@ class Exchange(Response):
         connection: Connection,
         pacer: Pacer,
         scores: ScoreBudget,
+        on_end: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__()
         self._channel = channel
@@ -61,6 +62,7 @@ class Exchange(Response):
         self._connection = connection
         self._pacer = pacer
         self._scores = scores
+        self._on_end = on_end
         self._has_ended = False
         self._answer = answer
         self._output: deque[bytes | bytearray] = deque()
@@ -84,6 +86,7 @@ class Exchange(Response):
             leaving.cancel()
             self._has_ended = True
             self._scores.release(self)
+            self._on_end()
             self._note_outcome(scope)
         with contextlib.suppress(asyncio.CancelledError):
             await answering
@@ -155,7 +158,7 @@ class Exchange(Response):
         await self._wait_until(lambda: not self._unfinished)
         self._output.extend(answer.pieces())
         length = sum(map(len, self._output))
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % length)]
+        headers = [(b"content-type", answer.content_type), (b"content-length", b"%d" % length)]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await self._flush(send, is_last=True)
 

@@ -42,7 +42,6 @@ def read_completion(body: dict[str, Any], model: str, unknown: UnknownKeys) -> A
         model,
         inputs,
         given,
-        is_chat=False,
         stream=stream,
         with_usage=any(usage),
         keys=keys,

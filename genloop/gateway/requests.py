@@ -10,7 +10,7 @@ from genloop.dialects.structure import from_response_format
 from genloop.gateway.scores import check_known_size
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.processors import check_extra_args
-from genloop.protocol.request import MAX_N, Options
+from genloop.protocol.request import MAX_N, UNLIMITED, Options
 
 _MAX_OPTION_CHARACTERS = 1 << 20
 _LIST_OPTIONS = ("stop", "stop_token_ids", "bad_words", "logit_bias")
@@ -47,7 +47,6 @@ def build_task(
     prompts: list[Inputs],
     given: dict[str, Any],
     *,
-    is_chat: bool,
     stream: bool,
     with_usage: bool,
     keys: frozenset[str],
@@ -57,7 +56,7 @@ def build_task(
 
     With `echo`, the model begins each choice with its prompt.
     """
-    checked = _check_options(given, is_chat)
+    checked = check_options(given)
     check_choices(len(prompts) * checked.n)
     if stream and checked.prompt_logprobs is not None:
         raise InvalidRequestError("prompt_logprobs cannot go with stream, whose events lack it")
@@ -90,7 +89,7 @@ def build_task(
     )
 
 
-def _check_options(given: dict[str, Any], is_chat: bool) -> Options:
+def check_options(given: dict[str, Any]) -> Options:
     """Checks the options, and rewrites `given` as the model takes them."""
     if "max_completion_tokens" in given:
         limit = options.convert("max_completion_tokens", given.pop("max_completion_tokens"), int)
@@ -102,7 +101,8 @@ def _check_options(given: dict[str, Any], is_chat: bool) -> Options:
         if "structured_outputs" in given:
             raise InvalidRequestError("response_format cannot go with structured_outputs")
         given["structured_outputs"] = structure
-    checked = options.parse_options({"max_tokens": 2**31 if is_chat else 16} | given)
+    # Only the model knows its default for max_tokens, so it checks min_tokens against that.
+    checked = options.parse_options({"max_tokens": UNLIMITED} | given)
     # The model parses the options again for each prompt, so it gets them without their padding:
     # a list may hold thousands of empty strings, which do not count toward its limit.
     for name in _LIST_OPTIONS:

@@ -94,7 +94,7 @@ def read_detokenize(body: dict[str, Any], model: str, unknown: UnknownKeys) -> A
 
 def _task(model: str, prompt: str | list[int], body: dict[str, Any]) -> Task:
     prompts, keys = [prompt_input(prompt)], frozenset(body)
-    return build_task(model, prompts, {}, is_chat=False, stream=False, with_usage=False, keys=keys)
+    return build_task(model, prompts, {}, stream=False, with_usage=False, keys=keys)
 
 
 def _ignore_others(body: dict[str, Any], known: tuple[str, ...], unknown: UnknownKeys) -> None:

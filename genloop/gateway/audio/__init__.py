@@ -1,0 +1,1 @@
+"""OpenAI's two audio routes, which take a recording as an uploaded file."""
