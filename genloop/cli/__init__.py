@@ -7,7 +7,17 @@ from typing import Annotated
 import typer
 
 from genloop import __version__
-from genloop.cli import bench, chat, deploy, doctor, front, generating, serving, writing
+from genloop.cli import (
+    bench,
+    chat,
+    deploy,
+    doctor,
+    front,
+    generating,
+    serving,
+    transcribing,
+    writing,
+)
 from genloop.cli.console import prepare_streams, visible
 from genloop.cli.groups import with_groups
 from genloop.protocol.errors import GenloopError
@@ -21,6 +31,7 @@ app = typer.Typer(
 for command in (
     generating.generate,
     chat.chat,
+    transcribing.transcribe,
     serving.serve,
     serving.gateway,
     writing.export,

@@ -11,10 +11,11 @@ from genloop.cli import flags
 from genloop.cli.console import argument_text, console, prepare_streams, progress, visible
 from genloop.cli.source import ModelSource
 from genloop.client import Client
-from genloop.dialects.options import parse_options
+from genloop.client.inspection import continues_prompts
 from genloop.protocol.errors import GenloopError, InvalidRequestError
 from genloop.protocol.request import FinishReason
 
+_DEFAULTS: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9}
 _HELP = """\
 Ctrl-C stops an answer, and Ctrl-D or /exit leaves. End a line with \\ to go on to another.
 /retry answers again, /undo drops the last turn, and /clear starts over."""
@@ -23,24 +24,34 @@ Ctrl-C stops an answer, and Ctrl-D or /exit leaves. End a line with \\ to go on 
 def chat(
     system: Annotated[str | None, Option(help="The system message.")] = None,
     max_tokens: Annotated[int | None, Option(help="The most tokens in an answer.")] = None,
-    temperature: flags.Temperature = 0.7,
-    top_k: flags.TopK = 0,
-    top_p: flags.TopP = 0.9,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
     seed: flags.Seed = None,
     lora_name: flags.LoraName = None,
     *,
     source: ModelSource,
 ) -> None:
-    """Talk with a model in the terminal."""
+    """Talk with a model in the terminal.
+
+    By default the temperature is 0.7 and top-p is 0.9. An encoder-decoder model has its own.
+    """
     prepare_streams()
     system = system and argument_text(system)
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
-    options = sampling | {"max_tokens": max_tokens, "lora_name": source.choose_adapter(lora_name)}
-    parse_options(options)
+    options = flags.given(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+        lora_name=source.choose_adapter(lora_name),
+    )
     with (
         source.reach(streams=1) as (url, name),
         Client(url, model=name, token_ids=False) as client,
     ):
+        if continues_prompts(url, name):
+            options = _DEFAULTS | options
         conversation = _Conversation(client, system, options)
         conversation.check()
         progress(_HELP)

@@ -6,6 +6,7 @@ retitle the window or write to the clipboard. A terminal is therefore shown them
 
 import codecs
 import io
+import json
 import re
 import sys
 from typing import Any
@@ -15,11 +16,21 @@ from rich.text import Text
 
 # Every control character but the tab and the line feed.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# `json.dumps` escapes neither these controls, which a terminal obeys, nor half of a surrogate
+# pair, which an id may hold and UTF-8 cannot encode.
+_LEFT_UNESCAPED = re.compile(r"[\x7f-\x9f\ud800-\udfff]")
 
 
 def visible(text: str) -> str:
     """The text with each control character spelled out, as in `\\x1b`."""
     return _CONTROLS.sub(lambda found: f"\\x{ord(found[0]):02x}", text)
+
+
+def json_line(record: dict[str, Any], encoding: str) -> str:
+    """The record as one line of JSON that is safe for a terminal with this encoding."""
+    is_utf8 = codecs.lookup(encoding).name == "utf-8"
+    line = json.dumps(record, ensure_ascii=not is_utf8)
+    return _LEFT_UNESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
 
 
 class TextConsole(Console):
@@ -37,6 +48,11 @@ console = TextConsole(stderr=True, soft_wrap=True)
 
 def progress(message: str) -> None:
     console.print(message, style="dim")
+
+
+def show(text: str) -> None:
+    """Write a model's text at once. A file or a pipe gets exactly what the model wrote."""
+    print(visible(text) if sys.stdout.isatty() else text, end="", flush=True)
 
 
 def prepare_streams() -> None:

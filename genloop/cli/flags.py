@@ -4,10 +4,11 @@ import enum
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 from typer import Option
 
+from genloop.dialects.options import parse_options
 from genloop.launcher.served import Served
 from genloop.protocol.convention import Overrides
 from genloop.protocol.errors import SetupError
@@ -66,9 +67,12 @@ ChosenName = Annotated[
     str | None, Option("--name", help="Which of the server's or the repository's models.")
 ]
 Url = Annotated[str | None, Option(help="A running server's gRPC address. Default: start one.")]
-Temperature = Annotated[float, Option(help="0 always takes the likeliest token.")]
-TopK = Annotated[int, Option(help="Draw among this many tokens; 0 is all.")]
-TopP = Annotated[float, Option(help="Draw among the tokens that hold this share.")]
+Temperature = Annotated[float | None, Option(help="0 always takes the likeliest token.")]
+TopK = Annotated[int | None, Option(help="Draw among this many tokens; 0 is all.")]
+TopP = Annotated[float | None, Option(help="Draw among the tokens that hold this share.")]
+NumBeams = Annotated[
+    int | None, Option(help="Search with this many beams. Default: as the checkpoint says, or 1.")
+]
 Seed = Annotated[int | None, Option(help="Makes the draws repeatable.")]
 LoraName = Annotated[
     str | None, Option(help="The LoRA adapter to use. Default: that of --lora, if there is one.")
@@ -171,6 +175,15 @@ def replica_gpus(gpus: str | None, replicas: int | None = None) -> tuple[int, ..
     if replicas or not all(item.strip().isdecimal() for item in gpus.split(",")):
         raise SetupError("--gpus takes a list such as 0,1, and does not go with --replicas.")
     return tuple(map(int, gpus.split(",")))
+
+
+def given(**options: object) -> dict[str, Any]:
+    """The options whose flags were given, checked now and not after a download.
+
+    The others are not sent, so that they cannot override a checkpoint's defaults.
+    """
+    parse_options(options)
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def check_writable(path: Path) -> None:

@@ -1,10 +1,7 @@
 """The `generate` command."""
 
 import asyncio
-import codecs
 import contextlib
-import json
-import re
 import sys
 import time
 from pathlib import Path
@@ -14,24 +11,22 @@ from rich.progress import MofNCompleteColumn, Progress
 from typer import Argument, Exit, Option
 
 from genloop.cli import flags
-from genloop.cli.console import argument_text, console, prepare_streams, progress, visible
+from genloop.cli.console import argument_text, console, json_line, prepare_streams, progress, show
 from genloop.cli.source import ModelSource
 from genloop.client import AsyncClient, Client, Stream
 from genloop.client.batch import run_lines
+from genloop.client.inspection import continues_prompts
 from genloop.client.prompts import STANDARD_INPUT, Line, read_prompts, read_text
-from genloop.dialects.options import parse_options
 from genloop.protocol.errors import SetupError
 
+_DEFAULTS: dict[str, Any] = {"max_tokens": 48, "temperature": 0.7}
 _SMALL_BATCH = 16
-# `json.dumps` escapes neither these controls, which a terminal obeys, nor half of a surrogate
-# pair, which an id may hold and UTF-8 cannot encode.
-_LEFT_UNESCAPED = re.compile(r"[\x7f-\x9f\ud800-\udfff]")
 
 
 def generate(
     prompt: Annotated[
         str | None,
-        Argument(help="The text to continue, or - to take all of standard input as that text."),
+        Argument(help="The prompt, or - to take all of standard input as the prompt."),
     ] = None,
     prompts: Annotated[
         Path | None,
@@ -39,10 +34,11 @@ def generate(
     ] = None,
     output: Annotated[Path | None, Option(help="Where the results of many prompts go.")] = None,
     concurrency: Annotated[int, Option(min=1, help="How many prompts are sent at once.")] = 64,
-    max_tokens: Annotated[int, Option(help="The most tokens to make.")] = 48,
-    temperature: flags.Temperature = 0.7,
-    top_k: flags.TopK = 0,
-    top_p: flags.TopP = 1.0,
+    max_tokens: Annotated[int | None, Option(help="The most tokens to make.")] = None,
+    temperature: flags.Temperature = None,
+    top_k: flags.TopK = None,
+    top_p: flags.TopP = None,
+    num_beams: flags.NumBeams = None,
     seed: flags.Seed = None,
     lora_name: flags.LoraName = None,
     stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
@@ -52,19 +48,22 @@ def generate(
     *,
     source: ModelSource,
 ) -> None:
-    """Stream the continuation of PROMPT, or run many prompts and write JSON Lines in order."""
+    """Stream the output for PROMPT, or run many prompts and write JSON Lines in order.
+
+    By default it makes 48 tokens at temperature 0.7. An encoder-decoder model has its own defaults.
+    """
     prepare_streams()
-    options: dict[str, Any] = {
-        "max_tokens": max_tokens,
-        "temperature": temperature,
-        "top_k": top_k,
-        "top_p": top_p,
-        "seed": seed,
-        "lora_name": source.choose_adapter(lora_name),
-        "stop": stop and [argument_text(text) for text in stop],
-        "structured_outputs": schema and {"json": read_text(schema)},
-    }
-    parse_options(options)  # A mistake is reported now, and not after a download.
+    options = flags.given(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        num_beams=num_beams,
+        seed=seed,
+        lora_name=source.choose_adapter(lora_name),
+        stop=stop and [argument_text(text) for text in stop],
+        structured_outputs=schema and {"json": read_text(schema)},
+    )
     if prompt is not None:
         if prompts or output:
             raise SetupError("--prompts and --output are for many prompts. Leave out PROMPT.")
@@ -73,10 +72,13 @@ def generate(
         else:
             text = argument_text(prompt)
         with (
-            source.reach(streams=1) as (url, name),
+            source.reach(streams=1, beams=num_beams) as (url, name),
             Client(url, model=name, token_ids=False) as client,
         ):
-            _print_stream(text, client.stream(text, **options))
+            if continues_prompts(url, name):
+                _print_stream(text, client.stream(text, **_DEFAULTS | options))
+            else:
+                _print_stream("", client.stream(text, **options))
         return
 
     if not prompts and sys.stdin.isatty():
@@ -88,11 +90,13 @@ def generate(
             raise SetupError(f"{output} exists. Remove it, or choose another --output.")
     streams = _SMALL_BATCH if len(lines) <= _SMALL_BATCH else None
     with (
-        source.reach(streams) as (url, name),
+        source.reach(streams, num_beams) as (url, name),
         output.open("w", encoding="utf-8")
         if output
         else contextlib.nullcontext(sys.stdout) as file,
     ):
+        if continues_prompts(url, name):
+            options = _DEFAULTS | options
         asker = AsyncClient(url, model=name, token_ids=False)
         failures = asyncio.run(_write_results(asker, lines, options, concurrency, file))
     raise Exit(int(failures > 0))
@@ -109,7 +113,7 @@ async def _write_results(
         records = run_lines(client, lines, options, concurrency, lambda: bar.advance(task))
         async with client:
             async for record in records:
-                print(_json_line(record, file.encoding), file=file, flush=True)
+                print(json_line(record, file.encoding), file=file, flush=True)
                 if "error" in record:
                     failures += 1
                     console.print(f"Line {record['line']}: {record['error']}", style="yellow")
@@ -117,20 +121,12 @@ async def _write_results(
     return failures
 
 
-def _json_line(record: dict[str, Any], encoding: str) -> str:
-    is_utf8 = codecs.lookup(encoding).name == "utf-8"
-    line = json.dumps(record, ensure_ascii=not is_utf8)
-    return _LEFT_UNESCAPED.sub(lambda found: f"\\u{ord(found[0]):04x}", line)
-
-
 def _print_stream(prompt: str, stream: Stream) -> None:
     start = time.perf_counter()
     unprinted, tokens = prompt, 0
-    # A file or a pipe gets exactly what the model wrote.
-    shown = visible if sys.stdout.isatty() else str
     try:
         for chunk in stream:
-            print(shown(unprinted + chunk.text), end="", flush=True)
+            show(unprinted + chunk.text)
             unprinted, tokens = "", tokens + chunk.num_output_tokens
     finally:
         if tokens:

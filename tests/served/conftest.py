@@ -1,6 +1,7 @@
 import pytest
 
 from genloop import Client
+from genloop.repository import source
 from tests.served.scripted import serve_scripted
 from tests.support.routes import KEY
 from tests.support.serving import gateway, logged_errors, serve
@@ -43,3 +44,16 @@ def routes(scripted_server):
     """The address of a gateway in front of its model `genloop`, which writes as Qwen does."""
     with gateway(scripted_server, KEY) as base:
         yield base.removesuffix("/v1")
+
+
+@pytest.fixture(scope="session")
+def whisper():
+    return source.fetch("openai/whisper-tiny")
+
+
+@pytest.fixture(scope="session")
+def speech_server(whisper, device):
+    precision = "fp32" if device == "cuda" else None
+    with serve(whisper, device, precision, max_context=448, frontends=2) as running:
+        yield running
+        assert logged_errors(running) == []

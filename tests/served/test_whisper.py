@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from genloop.frontend.mel import log_mel
-from genloop.repository import source
 from tests.support.seq2seq import as_transformers
-from tests.support.serving import infer, logged_errors, metric, serve
+from tests.support.serving import infer, metric
 from tests.support.speech import recording
 
 END_ID = 50257
@@ -45,21 +44,8 @@ class WhisperOracle:
 
 
 @pytest.fixture(scope="module")
-def whisper():
-    return source.fetch("openai/whisper-tiny")
-
-
-@pytest.fixture(scope="module")
 def oracle(whisper):
     return WhisperOracle(whisper)
-
-
-@pytest.fixture(scope="module")
-def speech_server(whisper, device):
-    precision = "fp32" if device == "cuda" else None
-    with serve(whisper, device, precision, max_context=448, frontends=2) as server:
-        yield server
-        assert logged_errors(server) == []
 
 
 def transcribe(server, samples, stream=False, previous_text="", **options):
