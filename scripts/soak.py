@@ -69,16 +69,18 @@ class Traffic:
         self._channel = grpc.aio.insecure_channel(addresses["gRPC"])
         self._stub = service_pb2_grpc.GRPCInferenceServiceStub(self._channel)
         self._expected: dict[int, list[int]] = {}
+        self._expected_beams: dict[int, list[int]] = {}
         self._chance = random.Random(0)
         self._kinds = [self.seeded] * 3 + [self.counted] * 2 + [self.cancelled, self.bad]
         self._kinds += [self.http, self.gateway] + [self.torn] * (3 * transport_cancels)
-        self._kinds += [self.structured, self.scored, self.drafted, self.completed]
+        self._kinds += [self.structured, self.scored, self.drafted, self.completed, self.searched]
         self.endings: Counter[str] = Counter()
         self.overloads = 0
 
     async def learn(self) -> None:
         for seed in SEEDS:
             self._expected[seed] = await self._seeded_ids(seed)
+            self._expected_beams[seed] = await self._searched_ids(seed)
 
     async def send(self, requests: int) -> None:
         async def worker() -> None:
@@ -119,6 +121,18 @@ class Traffic:
         if self._exact:
             raise Broken("a seeded output changed")
         return "changed in half precision"
+
+    async def searched(self) -> str:
+        seed = self._chance.choice(SEEDS)
+        if await self._searched_ids(seed) == self._expected_beams[seed]:
+            return "unchanged"
+        if self._exact:
+            raise Broken("a beam search's output changed")
+        return "changed in half precision"
+
+    async def _searched_ids(self, seed: int) -> list[int]:
+        stream = self._client.stream([64 + seed] * 3, num_beams=2 + seed % 3, max_tokens=8)
+        return [token async for chunk in stream for token in chunk.token_ids]
 
     async def counted(self) -> str:
         """Read to the stream's close, so that anything after the end would be seen."""
