@@ -9,7 +9,8 @@ Floats = NDArray[np.float32]
 _LOG_OF_SILENCE = -10
 _DYNAMIC_RANGE = 8
 """In powers of ten below the loudest value. Anything quieter is raised to that level."""
-_FRAMES_AT_ONCE = 3000
+_FRAMES_AT_ONCE = 128
+"""Few enough to stay in the processor's cache."""
 
 
 def log_mel(samples: Floats, filters: Floats, hop: int, least_frames: int) -> Floats:
