@@ -2,6 +2,7 @@
 
 import itertools
 
+from genloop.engine.beam_scheduling import fork
 from genloop.engine.beam_search import BeamSearch, Candidate, Hypothesis
 from genloop.engine.scheduler import Scheduler
 from genloop.engine.state import SequenceState
@@ -79,7 +80,7 @@ class BeamGroup:
         self._hypotheses = {index: each.hypothesis for index, each in placed.items()}
         if self.is_over:
             return []
-        scheduler.fork(self.leader, {index: each.parent for index, each in placed.items()})
+        fork(self.leader, {index: each.parent for index, each in placed.items()}, scheduler.blocks)
         forks = []
         for index, (parent, hypothesis) in placed.items():
             beam, token = self.beams[index], hypothesis.tokens[-1]

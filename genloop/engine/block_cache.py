@@ -38,7 +38,7 @@ class BlockCache:
     """
 
     def __init__(self, blocks: int, block_size: int) -> None:
-        self._block_size = block_size
+        self.block_size = block_size
         self._ref_counts = [0] * blocks
         self._empty = Pool(blocks)
         self._idle: dict[int, None] = {}
@@ -56,14 +56,14 @@ class BlockCache:
         """Return the longest prefix of `tokens` that can be reused."""
         full_blocks: list[int] = []
         while True:
-            start = len(full_blocks) * self._block_size
-            wanted = tuple(tokens[start : start + self._block_size])
+            start = len(full_blocks) * self.block_size
+            wanted = tuple(tokens[start : start + self.block_size])
             children = self._children.get(full_blocks[-1] if full_blocks else scope, [])
             place = bisect.bisect_left(children, (wanted,))
             neighbours = children[max(0, place - 1) : place + 1]
             matches = ((_shared_length(wanted, held), block) for held, block in neighbours)
             length, block = max(matches, default=(0, 0))
-            if length == self._block_size:
+            if length == self.block_size:
                 full_blocks.append(block)
             elif length >= SHORTEST_REUSE:
                 return Prefix(full_blocks, block, start + length)
@@ -79,7 +79,7 @@ class BlockCache:
         """Allocate `count` blocks, which begin with `prefix` once the returned copies are made."""
         blocks = [self._use(block) for block in prefix.full_blocks]
         source = prefix.partial_block
-        partial_tokens = prefix.tokens % self._block_size
+        partial_tokens = prefix.tokens % self.block_size
         if source is not None and self._can_reuse_in_place(source, partial_tokens):
             self._forget(source)
             blocks.append(self._use(source))
@@ -104,9 +104,9 @@ class BlockCache:
 
     def remember(self, blocks: list[int], tokens: list[int], scope: Scope) -> None:
         """Record that `blocks` begin with `tokens`, so that later steps can reuse them."""
-        for index, start in enumerate(range(0, len(tokens), self._block_size)):
+        for index, start in enumerate(range(0, len(tokens), self.block_size)):
             block = blocks[index]
-            length = min(self._block_size, len(tokens) - start)
+            length = min(self.block_size, len(tokens) - start)
             if block not in self._contents or len(self._contents[block][1]) < length:
                 self._forget(block)
                 parent = blocks[index - 1] if index else scope

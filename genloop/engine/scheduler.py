@@ -1,12 +1,14 @@
 """Continuous batching, first come first served."""
 
+import functools
 import itertools
 from collections import deque
 from collections.abc import Mapping
 
+from genloop.engine import beam_scheduling
 from genloop.engine.block_cache import NO_PREFIX, SHORTEST_REUSE, BlockCache
 from genloop.engine.pool import Pool
-from genloop.engine.schedule import NO_SLOT, Copy, Schedule, Sequence, Span
+from genloop.engine.schedule import NO_SLOT, Schedule, Sequence, Span
 from genloop.protocol.limits import Capacity
 
 _ENCODER_BUDGET = 4096
@@ -73,9 +75,10 @@ class Scheduler:
             sequence = self.running[index]
             index += 1
             if sequence.beams:
-                if not self._grow_beams(sequence, schedule):
+                free_a_block = functools.partial(self._free_a_block, sequence, schedule)
+                if not beam_scheduling.grow(sequence, schedule, self.blocks, free_a_block):
                     break
-                budget -= self._schedule_beams(sequence, schedule, budget, prompts)
+                budget -= beam_scheduling.add_spans(sequence, schedule, budget, prompts)
                 continue
             start = sequence.computed
             length = len(sequence.tokens) + sequence.pending
@@ -148,25 +151,6 @@ class Scheduler:
         """Append sampled tokens, which are the oldest of those that the sequence has pending."""
         sequence.tokens += tokens
         sequence.pending -= len(tokens)
-
-    def fork(self, leader: Sequence, parents: Mapping[int, int]) -> None:
-        """Make each beam a copy of its parent, both given by index. The other beams become idle.
-
-        A parent must be its own parent too. Call `commit` for each beam next.
-        """
-        for index, beam in enumerate(leader.beams):
-            beam.is_idle = index not in parents
-            if parents.get(index) == index:
-                continue
-            self.blocks.give_back(beam.blocks)
-            beam.blocks, beam.computed, beam.pending = [], 0, 0
-            if index in parents:
-                parent = leader.beams[parents[index]]
-                full, rest = divmod(parent.computed, self._capacity.block_size)
-                beam.blocks = self.blocks.share(parent.blocks[:full])
-                beam.forked_block = parent.blocks[full] if rest else None
-                beam.tokens = parent.tokens.copy()
-                beam.computed, beam.pending = parent.computed, parent.pending
 
     def release(self, sequence: Sequence) -> None:
         """Stop running the sequence, and free its blocks and its slot.
@@ -242,43 +226,6 @@ class Scheduler:
         schedule.copies += copies
         self.running.append(self.waiting.popleft())
         return True
-
-    def _grow_beams(self, leader: Sequence, schedule: Schedule) -> bool:
-        """Give each beam a block for its next token. Returns False if the search was preempted."""
-        block_size = self._capacity.block_size
-        for beam in leader.beams:
-            if not beam.is_idle and len(beam.tokens) > len(beam.blocks) * block_size:
-                if not self._free_a_block(leader, schedule):
-                    return False
-                beam.blocks.append(self.blocks.take_one())
-        for beam in leader.beams:
-            if beam.forked_block is not None:
-                copy = Copy(beam.forked_block, beam.blocks[-1], beam.computed % block_size)
-                schedule.copies.append(copy)
-                beam.forked_block = None
-        return True
-
-    def _schedule_beams(
-        self, leader: Sequence, schedule: Schedule, budget: int, prompts: list[Sequence]
-    ) -> int:
-        """Give spans to the beams that await no result. Returns how much of the budget they use."""
-        used = 0
-        for beam in leader.beams:
-            start, tokens = beam.computed, len(beam.tokens) - beam.computed
-            if beam.is_idle or beam.pending:
-                continue
-            if tokens > 1 or not start:  # It is a prompt, or is computed again after a preemption.
-                if used == budget:
-                    continue
-                tokens = min(tokens, budget - used)
-                used += tokens
-                prompts.append(beam)
-            logits = int(start + tokens == len(beam.tokens))
-            schedule.beams[len(schedule.spans)] = leader
-            schedule.spans.append(Span(beam, start, tokens, logits))
-            beam.computed += tokens
-            beam.pending += logits
-        return used
 
     def _score(self, sequence: Sequence, tokens: int, schedule: Schedule, later: int) -> int:
         """Have the sequence's next span score its tokens, and return how long that span can be.

@@ -1,24 +1,19 @@
 """Accepts requests, hands them to the engine as ids, and routes its updates to the senders."""
 
-import itertools
 import logging
-import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from genloop.frontend.admission import Admission, Ticket
 from genloop.frontend.logits_budget import logits_bytes
-from genloop.frontend.output_state import OutputState
-from genloop.frontend.prompt import Prompt, prepare
-from genloop.frontend.recording import Recording
 from genloop.frontend.scores_budget import score_entries
 from genloop.frontend.sender import Sender, Sink, Stream
+from genloop.frontend.sequences import SequenceMaker
 from genloop.frontend.size import is_large
 from genloop.frontend.transcription import TranscriptionState
-from genloop.protocol.adapters import adapter_number
 from genloop.protocol.errors import (
     GenerationError,
     GenloopError,
@@ -28,18 +23,12 @@ from genloop.protocol.errors import (
 from genloop.protocol.messages import (
     Abort,
     Add,
-    BeamRequest,
     EngineHandle,
     EngineOutputs,
-    GrammarRequest,
 )
 from genloop.protocol.profile import StepProfile
 from genloop.protocol.request import SAMPLING_RATE, Audio, Request
-from genloop.protocol.sampling import SamplingParams
-from genloop.protocol.scope import Scope
 from genloop.protocol.settings import Settings
-from genloop.protocol.step import EncoderInput
-from genloop.text.replies.planner import ReplyPlanner
 from genloop.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -64,18 +53,13 @@ class Frontend:
         """With `device_ids`, a request's `token_ids` come from the worker's device memory."""
         self.senders = [Sender(self._on_end, self._continue, profile) for _ in range(sender_count)]
         self.stop_reason = ""
-        self._tokenizer = tokenizer
-        self._planner = ReplyPlanner(
-            tokenizer, settings.tool_call_parser, settings.reasoning_parser
-        )
+        self._maker = SequenceMaker(tokenizer, engine, settings, device_ids)
         self._capacity = capacity = engine.worker_info.capacity
         self._settings = settings
         self._engine = engine
-        self._device_ids = device_ids
         self._lock = threading.Lock()
         self._admission = Admission(capacity.max_streams + settings.max_queue)
         self._streams: dict[int, Stream] = {}
-        self._ids = itertools.count(engine.first_sequence_id)
         self._tokenizing = ThreadPoolExecutor(1, "genloop-tokenizer")
 
     @property
@@ -165,7 +149,8 @@ class Frontend:
         messages: list[Add] = []
         try:
             for request in requests:
-                for message, state in self._start(request, ticket, len(streams)):
+                self._check_may_start(request, ticket)
+                for message, state in self._maker.start(request, ticket, len(streams)):
                     streams.append(
                         Stream(message.sequence_id, request, ticket, sink, state, sender)
                     )
@@ -187,39 +172,16 @@ class Frontend:
                 self._admission.give_back(ticket, ticket.places)
             raise
 
-    def _start(
-        self, request: Request, ticket: Ticket, first_index: int
-    ) -> Iterator[tuple[Add, OutputState]]:
-        """The engine's message and the output's state, for each of the request's `n` sequences."""
-        self._check_may_start(request, ticket)
-        tokenizer = self._tokenizer
-        sequence_ids = [next(self._ids) for _ in range(request.options.n)]
-        if isinstance(request.prompt, Audio):
-            recording = Recording(request, tokenizer, self._capacity)
-            message = self._window_message(request, recording, ticket, sequence_ids[0])
-            yield message, TranscriptionState(request, recording, first_index, tokenizer)
-            return
-        prompt = prepare(request, tokenizer, self._planner, self._capacity)
-        messages = self._messages(request, prompt, ticket, sequence_ids)
-        for index, message in enumerate(messages, first_index):
-            ids, reply = prompt.ids, prompt.reply
-            yield message, OutputState(request, ids, index, tokenizer, reply, prompt.encoder_ids)
-
     def _continue(self, stream: Stream) -> None:
         """If a window of the stream's recording has ended, give the engine the next."""
         state = stream.state
         if isinstance(state, TranscriptionState) and state.awaits_window:
             request, ticket = stream.request, stream.ticket
-            message = self._window_message(request, state.recording, ticket, stream.sequence_id)
+            message = self._maker.window_message(
+                request, state.recording, ticket, stream.sequence_id
+            )
             state.awaits_window = stream.has_had_last_update = False
             self._engine.send([message._replace(is_continuation=True)])
-
-    def _window_message(
-        self, request: Request, recording: Recording, ticket: Ticket, sequence_id: int
-    ) -> Add:
-        window = recording.window()
-        prompt = prepare(request, self._tokenizer, self._planner, self._capacity, window)
-        return self._messages(request, prompt, ticket, [sequence_id])[0]
 
     def _check_may_start(self, request: Request, ticket: Ticket) -> None:
         self._check_running()
@@ -229,52 +191,6 @@ class Frontend:
             raise InvalidRequestError(
                 "extra_args (vllm_xargs) are for logits processors, and this model has none"
             )
-
-    def _messages(
-        self, request: Request, prompt: Prompt, ticket: Ticket, sequence_ids: list[int]
-    ) -> list[Add]:
-        options = request.options
-        beams = encoder_input = None
-        if options.num_beams > 1:
-            beams = BeamRequest(sequence_ids, options.length_penalty, options.early_stopping)
-        if self._capacity.has_encoder:
-            encoder_input = EncoderInput(next(self._ids), prompt.encoder_ids or [], prompt.features)
-        # The worker's own samples are not a beam's tokens, nor are all of them a transcript's.
-        has_device_ids = self._device_ids and not (beams or prompt.features)
-        structure = prompt.structure
-        grammar = GrammarRequest(sequence_ids[0], structure) if structure else None
-        first_seed = secrets.randbits(64) if options.seed is None else options.seed
-        adapter = adapter_number(options.lora_name, self._capacity.adapters)
-        scope = Scope(adapter, options.cache_salt or "")
-        messages = []
-        for variant, sequence_id in enumerate(sequence_ids):
-            params = SamplingParams.from_options(
-                options,
-                len(prompt.ids),
-                seed=(first_seed + variant) % 2**64,
-                end_ids=prompt.end_ids,
-                bad_sequences=prompt.bad_sequences,
-                rules=prompt.rules,
-                min_length=prompt.min_length,
-                return_logits=request.return_logits,
-                return_device_ids=request.return_token_ids and has_device_ids,
-                is_probe=request.is_probe or not options.max_tokens,
-            )
-            messages.append(
-                Add(
-                    sequence_id,
-                    prompt.ids,
-                    prompt.max_length,
-                    params,
-                    grammar,
-                    arrived_at=ticket.taken_at,
-                    is_probe=request.is_probe,
-                    scope=scope,
-                    beams=beams,
-                    encoder_input=encoder_input,
-                )
-            )
-        return messages
 
     def _apply_cancellations(self, ticket: Ticket) -> None:
         for stream in map(self._streams.get, ticket.sequence_ids if ticket.cancelled_keys else ()):
