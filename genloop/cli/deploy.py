@@ -23,6 +23,9 @@ from genloop.repository.merging import check_base
 from genloop.repository.scratch import flush, reserved, scratch_folder
 from genloop.repository.user_files import check_user_files
 
+# The config states it, so that the model and the autoscaler's target agree.
+_ENCODER_STREAMS = 32
+
 
 def deploy(
     model: Annotated[str, Argument(help=flags.CHECKPOINT_HELP)],
@@ -48,11 +51,11 @@ def deploy(
         replicas=min_replicas,
         max_replicas=max_replicas,
     )
-    target = Target(device.kind or "cuda", dtype.precision, quantization=quantize.quantization)
+    kind = device.kind or "cuda"
     settings = replace(settings, gpus=tuple(range(gpus_per_pod)))
     # This machine says nothing about the cluster's.
     settings = replace(settings, frontends=settings.frontends or 1)
-    settings.check_device(target.device)
+    settings.check_device(kind)
     # A name or an origin that the pods would refuse is refused now.
     name_models([settings.name], openai.options().served_names)
     openai.check_adapters(settings)
@@ -66,6 +69,10 @@ def deploy(
     _check_empty(directory)
     model = source.at_revision(model, revision)
     progress(f"Fetching {model}")
+    has_encoder = source.has_encoder(model)
+    target = Target(kind, dtype.precision, "python", quantize.quantization, has_encoder)
+    if has_encoder and not settings.limits.max_streams:
+        settings = replace(settings, limits=replace(settings.limits, max_streams=_ENCODER_STREAMS))
     destination = Destination(target, directory, settings=settings)
     checkpoint = source.fetch(model, destination=destination)
     check_base(checkpoint, destination)

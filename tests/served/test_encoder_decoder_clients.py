@@ -1,4 +1,4 @@
-"""`genloop generate` and the gateway leave an encoder-decoder model its own defaults."""
+"""The commands and the gateway leave an encoder-decoder model its own defaults."""
 
 import json
 import subprocess
@@ -54,3 +54,9 @@ def test_completions(server):
         for event in api.completions.create(**call, n=2, stream=True, extra_body=options):
             texts[event.choices[0].index] += event.choices[0].text
     assert texts == [expected.text, expected.alternatives[0].text]
+
+
+def test_deploy(checkpoint, tmp_path):
+    command = [sys.executable, "-m", "genloop", "deploy", "--image=example.com/bart:1"]
+    subprocess.run([*command, checkpoint, tmp_path], check=True)
+    assert "22400m" in (tmp_path / "kubernetes.yaml").read_text()  # 70% of 32 streams.
