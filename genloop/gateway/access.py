@@ -13,10 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 # OpenAI's SDK reads the first, and Anthropic's the second.
 ID_HEADERS = ("x-request-id", "request-id")
+CLIENT_LEFT = 499  # As nginx logs it.
 
 _USABLE_ID = re.compile(rb"[ -~]{1,128}")
 _MAX_LOGGED_CHARACTERS = 128
-_CLIENT_LEFT = 499  # As nginx logs it.
 _STANDARD_ERROR = 2
 
 
@@ -38,7 +38,7 @@ class Access:
         request_id = _request_id(scope)
         id_headers = [(name.encode(), request_id) for name in ID_HEADERS]
         started = time.monotonic()
-        fields: dict[str, Any] = {"status": _CLIENT_LEFT, "complete": False}
+        fields: dict[str, Any] = {"status": CLIENT_LEFT, "complete": False}
         scope["state"]["logged"] = fields
 
         async def send_with_id(message: Message) -> None:

@@ -9,6 +9,7 @@ from starlette.requests import Request
 
 from genloop.client.audio_files import decode_audio
 from genloop.client.speech import SpeechQuestion
+from genloop.gateway.access import CLIENT_LEFT
 from genloop.gateway.errors import ApiError, as_api_error
 from genloop.protocol.errors import GenloopError, OverloadedError
 
@@ -36,7 +37,7 @@ class Decoder:
         try:
             await asyncio.wait([decoding, leaving], return_when=asyncio.FIRST_COMPLETED)
             if not decoding.done():
-                raise ApiError(400, "The client left before its file had been decoded.")
+                raise ApiError(CLIENT_LEFT, "The client left before its file had been decoded.")
             decoding.result()
         except GenloopError as error:
             raise as_api_error(error, ["file"]) from None
