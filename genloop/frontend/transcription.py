@@ -35,6 +35,8 @@ class TranscriptionState(OutputState):
         self._last_end: int | None = None
         """The timestamp that ended this window's last segment."""
         self._segments: list[Segment] = []
+        self._emitted: list[str] = []
+        self._segmented_characters = self._segmented_tokens = 0
 
     @property
     def has_news(self) -> bool:
@@ -47,6 +49,8 @@ class TranscriptionState(OutputState):
         ends_with_end_id = update.finish_reason is FinishReason.STOP
         for place, token in enumerate(update.tokens[: -1 if ends_with_end_id else None]):
             self._push(_Token(token, logprobs[place : place + 1]))
+            if self.finish_reason or self.error:
+                return
         if update.finish_reason:
             self._end_window(update.finish_reason)
 
@@ -63,6 +67,8 @@ class TranscriptionState(OutputState):
             self._open.append(token)
             if not recording.has_timestamps:
                 self._release([token])
+            if self.finish_reason:
+                self._end_segment(*recording.window_seconds)
         elif recording.has_timestamps and recording.is_timestamp(token.id):
             if self._open and recording.is_timestamp(self._open[-1].id):
                 self._end_timed_segment()
@@ -93,8 +99,19 @@ class TranscriptionState(OutputState):
         self._open = []
         if self.recording.has_timestamps:
             self._release(words)
-        if ids := [token.id for token in words]:
-            self._segments.append(Segment(start, end, self._tokenizer.decode(ids), ids))
+        ids = [token.id for token in words]
+        text = self._tokenizer.decode(ids)
+        if self.finish_reason:  # A stop string or a stop rule has cut it short.
+            ids = ids[: self._length - self._segmented_tokens]
+            text = "".join(self._emitted)[self._segmented_characters :]
+        self._segmented_characters += len(text)
+        self._segmented_tokens += len(ids)
+        if text:
+            self._segments.append(Segment(start, end, text, ids))
+
+    def _emit(self, text: str) -> None:
+        self._emitted.append(text)
+        super()._emit(text)
 
     def _release(self, tokens: list[_Token]) -> None:
         logprobs = [each for token in tokens for each in token.logprobs]

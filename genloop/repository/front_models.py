@@ -97,7 +97,8 @@ def dialect_models(repository: Path) -> list[str]:
 
 def _dialect_of(model: Path) -> str | None:
     config = read_config(model)
-    if not {tensor.name for tensor in config.input} >= SHARED.keys():
+    # The first release's configs have no audio.
+    if not {tensor.name for tensor in config.input} >= SHARED.keys() - {"audio"}:
         return None
     is_batched = bool(config.max_batch_size)
     return next(name for name, each in DIALECTS.items() if bool(each.MAX_BATCH) == is_batched)

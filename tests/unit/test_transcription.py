@@ -10,14 +10,14 @@ from genloop.protocol.errors import InvalidRequestError, OverloadedError
 from genloop.protocol.limits import Capacity
 from genloop.protocol.manifest import Seq2Seq, Speech
 from genloop.protocol.messages import ResultArrays, Update
-from genloop.protocol.request import Audio, FinishReason, Request
+from genloop.protocol.request import Audio, FinishReason, Options, Request
 from genloop.text.tokenizer import Tokenizer
 from tests.support.checkpoints import END_ID, START_ID, byte_tokenizer
 
 GERMAN, FRENCH, TRANSCRIBE, NO_TIMESTAMPS = range(300, 304)
 
 
-def transcribing(seconds, languages=True, **given):
+def transcribing(seconds, languages=True, stop=(), **given):
     speech = Speech(
         hop=160,
         window_frames=3000,
@@ -29,7 +29,7 @@ def transcribing(seconds, languages=True, **given):
     )
     seq2seq = Seq2Seq(decoder_start_id=START_ID, speech=speech)
     tokenizer = Tokenizer(byte_tokenizer(), None, (END_ID,), None, None, seq2seq, np.ones((201, 2)))
-    request = Request(Audio(np.zeros(seconds * 16000, np.float32), **given))
+    request = Request(Audio(np.zeros(seconds * 16000, np.float32), **given), Options(stop=stop))
     recording = Recording(request, tokenizer, Capacity(64, 1, 1, 64, 8, 2000))
     return TranscriptionState(request, recording, 0, tokenizer)
 
@@ -69,6 +69,14 @@ def test_without_timestamps_each_token_is_final():
     assert feed(state, "a", 1.0) == ("a", [])
     assert feed(state, "b", reason=FinishReason.LENGTH) == ("b", [(0, 3, "ab")])
     assert state.finish_reason == "length"
+
+
+def test_a_stop_string_cuts_the_segments_too():
+    state = transcribing(50, language="de", stop=("cd",))
+    cut = feed(state, 0.0, "a", 1.0, 1.0, "bcde", 2.0, 2.0, "f", 3.0, 3.0)
+    assert cut == ("ab", [(0, 1, "a"), (1, 2, "b")])
+    assert (state.awaits_window, state.finish_reason) == (False, "stop")
+    assert feed(transcribing(3, language="de", stop=("cd",)), "bcde") == ("b", [(0, 3, "b")])
 
 
 def test_a_model_for_english_alone_takes_no_other_language_or_task():
