@@ -20,7 +20,7 @@ from genloop.cli import (
 )
 from genloop.cli.console import prepare_streams, visible
 from genloop.cli.groups import with_groups
-from genloop.protocol.errors import GenloopError
+from genloop.protocol.errors import GenloopError, lacks_audio
 
 app = typer.Typer(
     help="Streaming text generation on NVIDIA Triton Inference Server.",
@@ -71,7 +71,10 @@ def main() -> None:
     try:
         app(prog_name="genloop")
     except (GenloopError, OSError) as error:
-        sys.exit(f"genloop: {visible(' '.join(str(error).split()))}")
+        message = " ".join(str(error).split())
+        if isinstance(error, GenloopError) and lacks_audio(error):
+            message += ". Give it a recording with `genloop transcribe FILE`."
+        sys.exit(f"genloop: {visible(message)}")
 
 
 def _interrupt(number: int, _: object) -> None:

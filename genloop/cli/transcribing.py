@@ -21,7 +21,7 @@ from genloop.client.subtitles import subtitles, time_span
 from genloop.protocol.errors import SetupError
 from genloop.protocol.request import SAMPLING_RATE
 from genloop.repository.exports import is_repository
-from genloop.repository.source import has_encoder, is_onnx_file
+from genloop.repository.source import is_onnx_file, takes_audio
 
 # The smaller ones make many more mistakes outside English, and the larger are slow on a CPU.
 DEFAULT_SPEECH_MODEL = "openai/whisper-small"
@@ -41,7 +41,7 @@ class SpeechSource(ModelSource):
     def check(self) -> None:
         """Refuse a text model whose config shows that it is one, before its weights are fetched."""
         is_checkpoint = not (self.url or is_repository(self.model) or is_onnx_file(self.model))
-        if is_checkpoint and not has_encoder(self.loading.served(self.model, self.settings).model):
+        if is_checkpoint and not takes_audio(self.loading.served(self.model, self.settings).model):
             raise SetupError(
                 f"{self.model} is not a speech model. Use one such as {DEFAULT_SPEECH_MODEL}."
             )

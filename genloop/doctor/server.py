@@ -3,12 +3,16 @@
 import re
 from collections.abc import Iterator
 
+import numpy as np
+
 from genloop.client import Client
 from genloop.client.inspection import describe, model_config
 from genloop.doctor.finding import Finding
 from genloop.doctor.placement import remedies, takes_host_inputs
+from genloop.protocol.errors import InvalidRequestError, lacks_audio
 from genloop.protocol.model_config import kinds_of
 from genloop.protocol.report import Traffic
+from genloop.protocol.request import SAMPLING_RATE
 
 _CHOSEN_ID_BYTES = 4
 
@@ -16,7 +20,7 @@ _CHOSEN_ID_BYTES = 4
 def check_server(url: str, name: str) -> Iterator[Finding]:
     """Describe the server's latest step, which is this check's own if the server is idle."""
     with Client(url, model=name) as client:
-        client.generate([1, 2, 3], max_tokens=3, ignore_eos=True)
+        _generate(client)
     report = describe(url, name)
     yield Finding("ok", f"{name} generates, with its loop on the {_place(report.loop_on_gpu)}.")
     if not report.step_model:
@@ -58,6 +62,15 @@ def check_server(url: str, name: str) -> Iterator[Finding]:
             "return device tensors; otherwise raise --cuda-memory-pool-byte-size."
         ]
     yield from (Finding("warning", remedy) for remedy in advice)
+
+
+def _generate(client: Client) -> None:
+    try:
+        client.generate([1, 2, 3], max_tokens=3, ignore_eos=True)
+    except InvalidRequestError as error:
+        if not lacks_audio(error):
+            raise
+        client.transcribe(np.zeros(SAMPLING_RATE, np.float32), max_tokens=3)
 
 
 def _grouped(call: list[Traffic]) -> dict[str, list[Traffic]]:

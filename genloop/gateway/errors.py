@@ -9,6 +9,7 @@ from genloop.protocol.errors import (
     InvalidRequestError,
     OverloadedError,
     UnavailableError,
+    lacks_audio,
 )
 
 # The model names its tensors, and a client knows the keys of its own request.
@@ -58,7 +59,7 @@ def as_api_error(error: GenloopError | ApiError, keys: Collection[str] = ()) -> 
         # A newer name for the limit on tokens overrides `max_tokens`, if the body has both.
         if found and (found[0] not in keys or ours is _MAX_TOKENS):
             message = message[: found.start()] + theirs + message[found.end() :]
-    if message.endswith("the request has no audio"):
+    if lacks_audio(error):
         message += "; send a recording to /v1/audio/transcriptions"
     if isinstance(error, InvalidRequestError):
         first = re.split(r"\W", message.lstrip("'"))[0]

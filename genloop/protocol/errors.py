@@ -79,6 +79,11 @@ class Failure(NamedTuple):
         return _KINDS.get(self.kind, GenerationError)(self.message)
 
 
+def lacks_audio(error: GenloopError) -> bool:
+    """Whether a speech model has refused a request because it held only text."""
+    return str(error).endswith("the request has no audio")
+
+
 def tag(error: GenloopError) -> str:
     """Format the error as one line with its kind, since gRPC streams and logs carry only text."""
     return f"[{error.kind}] {' '.join(str(error).splitlines())}"

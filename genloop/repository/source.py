@@ -9,7 +9,7 @@ import functools
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from genloop.export import files
 from genloop.export.weight_kinds import GGUF, explain_files, is_weights_file
@@ -93,10 +93,17 @@ def fetch(model: str, weights: bool = True, destination: Destination | None = No
 
 def has_encoder(model: str) -> bool:
     """Whether the checkpoint is an encoder-decoder model. This may download its config."""
-    if is_onnx_file(model):
-        return False
+    return not is_onnx_file(model) and files.has_encoder(_config(model))
+
+
+def takes_audio(model: str) -> bool:
+    """Whether the checkpoint is a speech model. This may download its config."""
+    return _config(model).get("model_type") == "whisper"
+
+
+def _config(model: str) -> dict[str, Any]:
     folder = find_local(model) or fetch(model, weights=False)
-    return files.has_encoder(files.optional_json(folder / "config.json"))
+    return files.optional_json(folder / "config.json")
 
 
 def fetch_adapter(name: str) -> Path:

@@ -15,6 +15,7 @@ import pytest
 from genloop import AsyncClient, Client, InvalidRequestError
 from genloop.client.speech import SpeechQuestion
 from genloop.dialects import vllm
+from genloop.doctor.server import check_server
 from genloop.gateway.audio import decoder
 from tests.support.serving import eventually, gateway, metric
 from tests.support.speech import FOLDER, encoded, recording, wav
@@ -217,8 +218,15 @@ def test_the_command(speech_server):
     assert (record["language"], record["segments"][0]["start"]) == ("de", 0)
 
 
-def test_the_command_checks_the_file_and_the_model_first(tiny):
+def test_the_commands_for_text(speech_server):
+    status, _, error = genloop("generate", "Hi", "--url", speech_server.url)
+    assert (status, "Give it a recording with `genloop transcribe FILE`" in error) == (1, True)
+    assert {level for level, _ in check_server(speech_server.url, "genloop")} == {"ok"}
+
+
+def test_the_command_checks_the_file_and_the_model_first(tmp_path):
     status, _, error = genloop("transcribe", __file__, HF_HUB_OFFLINE="1")
     assert status == 1
     assert error.startswith(f"genloop: {__file__} is not a WAV")
-    assert "is not a speech model" in genloop("transcribe", ENGLISH, "--model", tiny())[2]
+    (tmp_path / "config.json").write_text('{"model_type": "t5", "is_encoder_decoder": true}')
+    assert "is not a speech model" in genloop("transcribe", ENGLISH, "--model", tmp_path)[2]
