@@ -74,7 +74,10 @@ def with_encoder(
             "token is not known. Give --tokenizer the checkpoint that the model was exported from."
         )
     if seq2seq and not encoder and "last_hidden_state" in decoder.outputs:
-        raise SetupError("This is one half of an encoder-decoder model. Give the decoder instead.")
+        raise SetupError(
+            "This is one half of an encoder-decoder model. Give the decoder instead, which optimum "
+            "calls decoder_model_merged.onnx."
+        )
     if encoder and seq2seq and seq2seq.speech:
         bins = optional_json(source / "config.json").get("num_mel_bins", MEL_BINS)
         encoder = replace(encoder, audio_features=(bins, seq2seq.speech.window_frames))

@@ -18,6 +18,10 @@ _OTHER_LAYOUT = (
 )
 # A folder may hold several kinds. The first of these has the nearest route.
 _KINDS = {
+    "decoder_model_merged.onnx": (
+        "It has optimum's ONNX files. Give the path of decoder_model_merged.onnx, after "
+        "downloading them if need be."
+    ),
     "*.onnx": "It has an ONNX file. Give that file's path, after downloading it if need be.",
     "*.gguf": GGUF,
     "consolidated*.safetensors": f"Its weights are in Mistral's own layout. {_OTHER_LAYOUT}",
@@ -42,5 +46,5 @@ def explain_files(names: Iterable[str]) -> str:
 
 def is_weights_file(name: str) -> bool:
     """Whether the name shows a file to be weights of a kind that cannot be given alone."""
-    patterns = [*_KINDS.keys() - {"*.onnx"}, "*.safetensors"]
+    patterns = [kind for kind in _KINDS if not kind.endswith(".onnx")] + ["*.safetensors"]
     return any(fnmatch(PurePath(name).name.lower(), pattern) for pattern in patterns)

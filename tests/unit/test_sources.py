@@ -189,6 +189,7 @@ def test_quantizing_again_is_refused_before_the_download(tiny, hub, tmp_path):
         ("weights.npz", "saved by MLX"),
         ("consolidated.safetensors", "Mistral's own layout"),
         ("model.onnx", "Give that file's path"),
+        ("decoder_model_merged.onnx", "Give the path of decoder_model_merged.onnx"),
         ("README.md", "in transformers' layout"),
     ],
 )
