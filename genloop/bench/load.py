@@ -16,10 +16,11 @@ from multiprocessing.synchronize import Barrier, Event
 from typing import Any, NamedTuple, Self
 
 from genloop.bench import grpc_transport
-from genloop.bench.openai_target import OpenAITarget, is_http
+from genloop.bench.openai_target import OpenAITarget
 from genloop.bench.target import Target
 from genloop.bench.trace import Received, Trace
 from genloop.bench.workload import Lane
+from genloop.client.exchange import is_http
 
 _EncodedLanes = list[tuple[float, list[Any]]]
 """Each lane's offset, and its requests as the transport takes them."""

@@ -19,11 +19,6 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-def is_http(url: str) -> bool:
-    """Whether this is the base URL of OpenAI's routes. A gRPC address has no such scheme."""
-    return url.lower().startswith(("http://", "https://"))
-
-
 class OpenAITarget:
     takes_ids = True
 

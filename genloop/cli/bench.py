@@ -11,14 +11,14 @@ from typer import Exit, Option
 
 from genloop.bench import display
 from genloop.bench.load import Load
-from genloop.bench.openai_target import OpenAITarget, is_http
+from genloop.bench.openai_target import OpenAITarget
 from genloop.bench.session import Bench
 from genloop.bench.summary import Objectives, Summary
 from genloop.bench.target import Target
 from genloop.bench.workload import Lengths, Workload
 from genloop.cli import flags
 from genloop.cli.console import TextConsole, argument_text, console, prepare_streams, progress
-from genloop.client.exchange import DEFAULT_URL
+from genloop.client.exchange import DEFAULT_URL, is_http
 from genloop.client.prompts import Line, read_prompts
 from genloop.dialects.registry import DEFAULT_NAME
 from genloop.protocol.errors import SetupError

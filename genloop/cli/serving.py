@@ -11,7 +11,7 @@ from genloop.cli import flags
 from genloop.cli.console import console, progress
 from genloop.cli.gateway_flags import GatewayFlags
 from genloop.cli.groups import Only
-from genloop.client.exchange import DEFAULT_URL
+from genloop.client.exchange import DEFAULT_URL, check_address
 from genloop.dialects.registry import DEFAULT_NAME
 from genloop.gateway.hosting import check_gateway, run_gateway
 from genloop.launcher.endpoints import LOOPBACK, Endpoints, listen
@@ -150,6 +150,7 @@ def gateway(
     timeouts: Annotated[Timeouts, Only("drain_timeout")],
 ) -> None:
     """Serve OpenAI's routes in front of a running server, until Ctrl-C."""
+    check_address(url)
     check_gateway(openai.api_key)
     with (
         contextlib.suppress(KeyboardInterrupt),

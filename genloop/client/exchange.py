@@ -42,10 +42,23 @@ Event = Chunk | GenloopError | None
 _CANCEL_ID = "cancel"
 
 
+def is_http(url: str) -> bool:
+    """Whether this is a URL such as that of OpenAI's routes. A gRPC address has no such scheme."""
+    return url.lower().startswith(("http://", "https://"))
+
+
+def check_address(url: str) -> None:
+    if is_http(url):
+        raise SetupError(
+            f"{url} is an HTTP address. Give Triton's gRPC address, such as {DEFAULT_URL}."
+        )
+
+
 class Model:
     """The model that a client calls. Its config, which is fetched once, gives its dialect."""
 
     def __init__(self, url: str, name: str) -> None:
+        check_address(url)
         self.url = url
         self.name = name
         self.config_request = service_pb2.ModelConfigRequest(name=name)

@@ -15,10 +15,11 @@ from contender import FAILED, Figures, Work
 
 from genloop.bench import summary
 from genloop.bench.load import Load, Run
-from genloop.bench.openai_target import OpenAITarget, is_http
+from genloop.bench.openai_target import OpenAITarget
 from genloop.bench.summary import Objectives, Summary
 from genloop.bench.target import Target
 from genloop.bench.workload import Job, Lane, Lengths, Workload, concurrent
+from genloop.client.exchange import is_http
 
 Plan = dict[str, Callable[[], Any]]
 """The name of each figure, and the function that measures it."""

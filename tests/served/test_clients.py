@@ -12,6 +12,7 @@ from genloop import (
     FinishReason,
     InvalidRequestError,
     OverloadedError,
+    SetupError,
     UnavailableError,
 )
 from tests.support.oracle import Oracle
@@ -163,6 +164,12 @@ async def test_an_unknown_model_and_an_absent_server_are_unavailable(server):
         async with AsyncClient(url) as client:
             with pytest.raises(UnavailableError, match=url):
                 await client.generate("a")
+
+
+@pytest.mark.parametrize("kind", [Client, AsyncClient])
+def test_an_http_address_is_refused(kind):
+    with pytest.raises(SetupError, match="Give Triton's gRPC address"):
+        kind("http://127.0.0.1:8080/v1")
 
 
 async def test_a_full_queue_refuses_and_a_cancel_frees_the_slot(tiny, device):
