@@ -93,6 +93,7 @@ _OTHER_NAMES = {
     "min_new_tokens": "min_tokens",
     "min_length": "min_tokens",
     "num_return_sequences": "n",
+    "beam_width": "num_beams",
     "temp": "temperature",
     "repeat_penalty": "repetition_penalty",
     "random_seed": "seed",
@@ -142,16 +143,16 @@ class UnknownKeys:
         check_key_count("The body", body)
         known = {}
         for key, value in body.items():
-            if value is None or key in _CALLER_KEYS:
+            if value is None or key in _CALLER_KEYS or value in _UNSUPPORTED.get(key, ()):
                 continue
             if key in _BODY_KEYS:
                 known[key] = value
             elif key in _OTHER_NAMES:
                 raise InvalidRequestError(f"{key} is not supported; use {_OTHER_NAMES[key]}")
-            elif key not in _UNSUPPORTED:
-                self.ignore(key, real_keys)
-            elif value not in _UNSUPPORTED[key]:
+            elif key in _UNSUPPORTED:
                 raise InvalidRequestError(f"{key} = {reprlib.repr(value)} is not supported")
+            else:
+                self.ignore(key, real_keys)
         return known
 
     def ignore(self, key: str, real_keys: Collection[str], prefix: str = "") -> None:

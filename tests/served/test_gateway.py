@@ -136,6 +136,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"prompt": "a", "maxTokens": 2}, "maxTokens", "did you mean max_tokens"),
         ({"prompt": "a", "sede": 2}, "sede", "did you mean seed"),
         ({"prompt": "a", "max_new_tokens": 2}, "max_new_tokens", "use max_tokens"),
+        ({"prompt": "a", "beam_width": 2}, "beam_width", "use num_beams"),
         ({"prompt": "a", "guided_json": {}}, "guided_json", "use response_format"),
         ({"prompt": "a", "cache_salt": 5}, "cache_salt", "must be a string"),
         ({"prompt": "a", "stream_options": {"include_usag": 1}}, "stream_options", "did you mean"),
@@ -147,7 +148,7 @@ IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url":
         ({"messages": HI, "tools": [{}]}, "tools", "must be"),
         ({"messages": HI, "top_logprobs": 2}, "top_logprobs", "needs logprobs"),
     ],
-    ids=range(20),
+    ids=range(21),
 )
 def test_a_refusal_is_a_400_even_for_a_stream(base, stream, body, param, message):
     path = "chat/completions" if "messages" in body else "completions"
