@@ -14,6 +14,7 @@ from genloop.cli.gateway_flags import GatewayFlags
 from genloop.cli.groups import Without
 from genloop.deploy.files import BASE_IMAGE, Cluster, write_files
 from genloop.gateway.settings import name_models
+from genloop.protocol.convention import DEFAULT_STREAMS_WITH_ENCODER
 from genloop.protocol.errors import SetupError
 from genloop.protocol.manifest import Target
 from genloop.protocol.settings import Settings
@@ -22,9 +23,6 @@ from genloop.repository.fit import Destination
 from genloop.repository.merging import check_base
 from genloop.repository.scratch import flush, reserved, scratch_folder
 from genloop.repository.user_files import check_user_files
-
-# The config states it, so that the model and the autoscaler's target agree.
-_ENCODER_STREAMS = 32
 
 
 def deploy(
@@ -72,7 +70,9 @@ def deploy(
     has_encoder = source.has_encoder(model)
     target = Target(kind, dtype.precision, "python", quantize.quantization, has_encoder)
     if has_encoder and not settings.limits.max_streams:
-        settings = replace(settings, limits=replace(settings.limits, max_streams=_ENCODER_STREAMS))
+        # The config states it, so that the model and the autoscaler's target agree.
+        limits = replace(settings.limits, max_streams=DEFAULT_STREAMS_WITH_ENCODER)
+        settings = replace(settings, limits=limits)
     destination = Destination(target, directory, settings=settings)
     checkpoint = source.fetch(model, destination=destination)
     check_base(checkpoint, destination)

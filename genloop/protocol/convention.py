@@ -15,7 +15,7 @@ Padding = Literal["left", "right", "none"]
 
 PREFILL_TOKENS = 256
 _DEFAULT_STREAMS = 16
-_DEFAULT_STREAMS_WITH_ENCODER = 32
+DEFAULT_STREAMS_WITH_ENCODER = 32
 """These models often search with several beams, and each takes a stream."""
 _DEFAULT_CONTEXT = 2048
 _UNKNOWN_CONTEXT = 1024
@@ -178,7 +178,7 @@ def capacity_for(convention: Convention, callee: Callee, limits: Limits) -> Capa
         limits.check_context(max_length)
     context = limits.max_context or min(max_length or _UNKNOWN_CONTEXT, _DEFAULT_CONTEXT)
     encoder = convention.encoder
-    streams = limits.max_streams or (_DEFAULT_STREAMS_WITH_ENCODER if encoder else _DEFAULT_STREAMS)
+    streams = limits.max_streams or (DEFAULT_STREAMS_WITH_ENCODER if encoder else _DEFAULT_STREAMS)
     per_stream = context * convention.cache_bytes_per_token
     per_stream += encoder.bytes_per_stream(convention.inputs, context) if encoder else 0
     if limits.cache_memory and per_stream:
