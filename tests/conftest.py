@@ -20,8 +20,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    # torch's threads spin, and two test processes would then all but stop each other.
-    os.environ["OMP_NUM_THREADS"] = "1"
+    # These libraries' threads spin, and two test processes would then all but stop each other.
+    os.environ["OMP_NUM_THREADS"] = os.environ["ORT_INTRA_OP_NUM_THREADS"] = "1"
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     os.environ["GENLOOP_TEST_BACKENDS"] = config.getoption("--backend-directory") or ""
 

@@ -65,15 +65,15 @@ def export(
     kind = device.kind or ("cuda" if for_tensorrt else choose_device(progress))
     settings.check_device(kind)
     check_user_files(settings)
-    has_encoder = source.has_encoder(model)
-    precision = dtype.precision or choose_precision(kind, None, settings.gpus, has_encoder)
-    target = Target(kind, precision, backend.value, quantize.quantization, has_encoder)
     if step_only:
-        _check_step_only(directory, settings, target, bundle)
+        _check_step_only(directory, settings, backend, bundle)
     names = [] if step_only else [settings.name]
     if not settings.in_process:
         names += settings.step_names + settings.draft_names
     exports.check_destination(directory, names, overwrite)
+    has_encoder = source.has_encoder(model)
+    precision = dtype.precision or choose_precision(kind, None, settings.gpus, has_encoder)
+    target = Target(kind, precision, backend.value, quantize.quantization, has_encoder)
     destination = Destination(target, directory, settings=settings)
     opened = checkpoint_to_export(model, tokenizer, destination, dtype.precision, progress)
     with opened as (checkpoint, target):
@@ -93,14 +93,16 @@ def export(
         print(command)
 
 
-def _check_step_only(directory: Path, settings: Settings, target: Target, bundle: bool) -> None:
+def _check_step_only(
+    directory: Path, settings: Settings, backend: BackendChoice, bundle: bool
+) -> None:
     for name, callees in exports.generation_models(directory).items():
         if settings.step_name in callees:
             raise SetupError(
                 f"{directory / name} calls {settings.step_name}, which serves one caller. For "
                 "--step-only, remove it first or choose another --name."
             )
-    if target.backend != "python":
+    if backend is not BackendChoice.python:
         raise SetupError(
             "--step-only needs --backend python. Another step model keeps no cache, so a "
             "Generator can call it beside its generation model."

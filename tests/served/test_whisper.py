@@ -107,7 +107,7 @@ def test_streamed_text_is_never_taken_back(speech_server, name, beams):
 def test_a_stop_string_ends_a_long_recording(speech_server):
     [response] = transcribe(speech_server, recording("story"), stop="old man")
     assert response["text_output"][0].decode().endswith("there lived an ")
-    assert metric(speech_server, "genloop_running_requests") == 0
+    assert metric(speech_server, "genloop_requests_running") == 0
 
 
 def test_a_probe_and_one_sample_of_silence(speech_server):
