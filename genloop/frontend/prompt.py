@@ -122,7 +122,10 @@ def _room_for_beams(
         (capacity.is_recurrent, RECURRENT_LIMIT),
         (structure is not None, "a forced call or a strict tool needs a grammar"),
         (request.return_logits, "the request asks for logits"),
-        (beams > capacity.max_streams, f"each takes one of the {capacity.max_streams} max_streams"),
+        (
+            beams > capacity.max_streams,
+            f"each takes one of the {capacity.max_streams} max_streams; ask for fewer, or raise that",
+        ),
         (room <= prompt_length, "the cache cannot hold this prompt for each of them"),
     ):
         if is_refused:
