@@ -124,7 +124,7 @@ def _room_for_beams(
         (request.return_logits, "the request asks for logits"),
         (
             beams > capacity.max_streams,
-            f"each takes one of the {capacity.max_streams} max_streams; ask for fewer, or raise that",
+            f"each takes one of the {capacity.max_streams} max_streams, which can be raised",
         ),
         (room <= prompt_length, "the cache cannot hold this prompt for each of them"),
     ):
