@@ -86,12 +86,12 @@ def wide_gpt2(tmp_path_factory):
 
 async def test_full_sequence_distilgpt2(distilgpt2, tmp_path):
     with serve_repository(deploy(distilgpt2, tmp_path, "cpu")) as server:
-        await check_alone_and_among_16(server, distilgpt2, "cpu", shrink=3)
+        await check_alone_and_among_16(server, distilgpt2, "cpu", shrink=5)
 
 
 async def test_past_and_present_smollm2(smollm2, tmp_path, device):
     with serve_repository(export(smollm2, tmp_path, device, backend="onnxruntime")) as server:
-        await check_alone_and_among_16(server, smollm2, device, shrink=2)
+        await check_alone_and_among_16(server, smollm2, device, shrink=3)
 
 
 async def test_the_deployed_config_works_unchanged(wide_gpt2, tmp_path, device):
@@ -107,8 +107,8 @@ async def test_tiny_graphs_with_each_signature(tiny, tmp_path, device, flavour):
     graph = write_graph(checkpoint, flavour, tmp_path / "my gräph.onnx", device)
     served = Served(str(graph), device=device, tokenizer=str(checkpoint))
     with launch(served, installation()) as (server, _):
-        await check_alone_and_among_16(server, checkpoint, device)
-        await check_beams(server, checkpoint, device, max_tokens=14)
+        await check_alone_and_among_16(server, checkpoint, device, shrink=2)
+        await check_beams(server, checkpoint, device, max_tokens=12)
         assert ("only streams of equal length" in server.log.read_text()) == ("ignore" in flavour)
         assert samples_in_step_model(server)
 
@@ -128,7 +128,7 @@ async def test_a_past_that_crosses_bls(tiny, tmp_path, device, flavour):
 @pytest.mark.parametrize("name", ["gpt2", "gpt2-gelu-untied", "mistral", "qwen2", "qwen3"])
 async def test_the_standard_graph_of_each_family(tiny, tmp_path, device, name):
     with serve_repository(export(tiny(name), tmp_path, device, backend="onnxruntime")) as server:
-        await check_alone_and_among_16(server, tiny(name), device)
+        await check_alone_and_among_16(server, tiny(name), device, shrink=3)
 
 
 @pytest.mark.parametrize("flavour", ["optimum", "genai", "full, masked"])

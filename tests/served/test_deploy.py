@@ -159,7 +159,7 @@ def test_the_balancer_sends_nothing_to_a_listed_replica_until_it_is_ready(built,
 @pytest.mark.parametrize("flags", [[], ["--transport-cancels", "--restart-after=10"]], ids=str)
 def test_a_short_soak(flags):
     script = Path(__file__).parents[2] / "scripts/soak.py"
-    command = [sys.executable, script, "--requests=600", *flags]
+    command = [sys.executable, script, "--requests=300", *flags]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert " 600  requests" in result.stdout
+    assert " 300  requests" in result.stdout

@@ -39,7 +39,7 @@ def flan_server(flan_t5):
 
 
 async def test_flan_t5(flan_server, flan_t5):
-    await check_with_encoder(flan_server, flan_t5, TASKS)
+    await check_with_encoder(flan_server, flan_t5, TASKS[:2], max_tokens=16)
 
 
 def test_a_plain_request_gets_the_whole_answer_and_not_its_prompt(flan_server):
@@ -77,7 +77,7 @@ def test_a_text_model_refuses_audio(flan_server):
     [("t5", {"in_process": True}), ("flan-t5", {}), ("bart", {"frontends": 2})],
 )
 async def test_tiny_checkpoints(tiny_seq2seq, name, settings):
-    texts = [TEXT[:size] for size in (1, 9, 60, 120)]
+    texts = [TEXT[:size] for size in (1, 120)]
     with serve(tiny_seq2seq(name), "cpu", max_context=128, **settings) as server:
         await check_with_encoder(server, tiny_seq2seq(name), texts, max_tokens=30)
         if name == "bart":

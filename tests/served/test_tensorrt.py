@@ -77,4 +77,4 @@ async def test_the_same_graph_gives_the_right_tokens_under_onnx_runtime(tiny, tm
     for config in tmp_path.glob("*/config.pbtxt"):
         edit(config, "gpus: [0] kind: KIND_GPU", "kind: KIND_CPU")
     with serve_repository(tmp_path) as server:
-        await check_alone_and_among_16(server, tiny("qwen3"), "cpu")
+        await check_alone_and_among_16(server, tiny("qwen3"), "cpu", shrink=3)

@@ -93,8 +93,10 @@ async def check_with_encoder(server, checkpoint, texts, max_tokens=20):
         some = cases[:: len(texts) + 1]
         alone = [await client.generate(text, **options) for text, options in some]
         together = await asyncio.gather(*(ask(i, *case) for i, case in enumerate(cases)))
-    for (text, options), result in zip(some + cases, alone + together, strict=True):
-        assert outputs_of(result) == oracle.generate(text, **options), (text, options)
+    expected = [oracle.generate(text, **options) for text, options in cases]
+    expected = expected[:: len(texts) + 1] + expected
+    for (text, options), own, result in zip(some + cases, expected, alone + together, strict=True):
+        assert outputs_of(result) == own, (text, options)
         backend = (
             oracle.tokenizer.backend_tokenizer
         )  # It does not take spaces out of " ." and such.
