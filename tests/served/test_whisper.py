@@ -101,7 +101,7 @@ def test_streamed_text_is_never_taken_back(speech_server, name, beams):
     text = b"".join(response["text_output"][0] for response in responses).decode()
     assert len(responses) > 2
     assert text == "".join(segment["text"] for segment in segments_of(responses))
-    assert {"english": "before dark", "story": "cup of tea"}[name] in text
+    assert {"english": "before dark", "story": "the springs"}[name] in text
     assert responses[-1]["finish_reason"] == [b"stop"]
 
 
