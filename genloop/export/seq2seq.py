@@ -10,7 +10,7 @@ from transformers.audio_utils import mel_filter_bank
 
 from genloop.export.files import optional_json
 from genloop.protocol.errors import SetupError
-from genloop.protocol.manifest import MEL_FILTERS_FILE, Seq2Seq
+from genloop.protocol.manifest import FRAMES_PER_TOKEN, MEL_FILTERS_FILE, Seq2Seq
 from genloop.protocol.request import SAMPLING_RATE
 
 _log = logging.getLogger(__name__)
@@ -29,7 +29,6 @@ _LACKING = {
 MEL_BINS = 80
 _FFT_SIZE = 400
 _HOP = 160
-_FRAMES_PER_TOKEN = 2
 
 
 def save_seq2seq(source: Path, destination: Path) -> Seq2Seq:
@@ -89,7 +88,7 @@ def _speech(config: dict[str, Any], fields: dict[str, Any], path: Path) -> dict[
     languages = fields["lang_to_id"] if is_multilingual else {}
     return {
         "hop": _HOP,
-        "window_frames": config.get("max_source_positions", 1500) * _FRAMES_PER_TOKEN,
+        "window_frames": config.get("max_source_positions", 1500) * FRAMES_PER_TOKEN,
         "languages": {token.strip("<|>"): own for token, own in languages.items()},
         "tasks": fields["task_to_id"] if is_multilingual else {},
         "previous_text_id": fields.get("prev_sot_token_id"),

@@ -38,8 +38,7 @@ def check_config(config: dict[str, Any], families: Collection[str]) -> None:
 
 def _check_generates(config: dict[str, Any]) -> None:
     """The same model_type stands for a classifier, or for one half alone."""
-    architectures = config.get("architectures")
-    classes = [str(name) for name in architectures] if isinstance(architectures, list) else []
+    classes = _classes(config)
     whole = ("ForConditionalGeneration", "WithLMHeadModel", "BartModel", "T5Model", "WhisperModel")
     if classes and not any(name.endswith(whole) for name in classes):
         raise SetupError(
@@ -54,8 +53,7 @@ def _why_no_family(config: dict[str, Any], families: Collection[str], has_remote
 
     model_type = config.get("model_type")
     start, key = f"The checkpoint's model_type is {model_type!r}", str(model_type)
-    architectures = config.get("architectures")
-    classes = [str(name) for name in architectures] if isinstance(architectures, list) else []
+    classes = _classes(config)
     generates = any(name.endswith(("ForCausalLM", "LMHeadModel")) for name in classes)
     is_seq2seq = key in kinds.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES and not generates
     if config.get("is_encoder_decoder", is_seq2seq):
@@ -76,3 +74,8 @@ def _why_no_family(config: dict[str, Any], families: Collection[str], has_remote
             f"{start}, which is defined by remote code, and genloop never runs that. {_ONNX_ROUTE}"
         )
     return f"{start}; genloop exports {', '.join(families)}. {_ONNX_ROUTE}"
+
+
+def _classes(config: dict[str, Any]) -> list[str]:
+    architectures = config.get("architectures")
+    return [str(name) for name in architectures] if isinstance(architectures, list) else []

@@ -12,11 +12,8 @@ from genloop.protocol.sampling import TokenRules
 from genloop.text.replies.grammar import reply_structure
 from genloop.text.replies.plan import ReplyPlan
 from genloop.text.replies.planner import ReplyPlanner
-from genloop.text.tokenizer import Tokenizer
+from genloop.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 
-# No vocabulary averages nearly this many characters a token. A text that would need to do so cannot
-# fit the context, so it is refused without being tokenized.
-_MAX_CHARACTERS_PER_TOKEN = 64
 _MAX_BAD_TOKENS = 16384
 
 
@@ -152,7 +149,7 @@ def _prompt_ids(
     limit = f"the limit is {max_ids} tokens"
     if not capacity.encoder_tokens:
         limit += f", to leave one of max_context {capacity.max_context} for the output"
-    if isinstance(given, str) and len(given) > max_ids * _MAX_CHARACTERS_PER_TOKEN:
+    if isinstance(given, str) and len(given) > max_ids * MAX_CHARACTERS_PER_TOKEN:
         raise InvalidRequestError(f"{field} has {len(given)} characters; {limit}")
     # A chat template writes a decoder's special tokens itself.
     adds_special = field != "messages" or capacity.has_encoder

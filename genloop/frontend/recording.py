@@ -8,12 +8,10 @@ import numpy as np
 from genloop.frontend.mel import log_mel
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.limits import Capacity
+from genloop.protocol.manifest import FRAMES_PER_TOKEN
 from genloop.protocol.request import SAMPLING_RATE, Audio, Request
 from genloop.protocol.sampling import TimestampRules
-from genloop.text.tokenizer import Tokenizer
-
-_FRAMES_PER_TIMESTAMP = 2
-_MAX_CHARACTERS_PER_TOKEN = 64
+from genloop.text.tokenizer import MAX_CHARACTERS_PER_TOKEN, Tokenizer
 
 
 class Window(NamedTuple):
@@ -100,7 +98,7 @@ class Recording:
         self._first_frame += frames or self._speech.window_frames
 
     def _frames_to(self, timestamp: int) -> int:
-        return (timestamp - self._speech.no_timestamps_id - 1) * _FRAMES_PER_TIMESTAMP
+        return (timestamp - self._speech.no_timestamps_id - 1) * FRAMES_PER_TOKEN
 
     def _seconds(self, frames: int) -> float:
         return frames * self._speech.hop / SAMPLING_RATE
@@ -123,8 +121,8 @@ class Recording:
             return []
         if self._speech.previous_text_id is None:
             raise InvalidRequestError("this model takes no text beside the audio")
-        ids = tokenizer.encode(f" {text[: limit * _MAX_CHARACTERS_PER_TOKEN]}", False)
-        if len(ids) > limit or len(text) > limit * _MAX_CHARACTERS_PER_TOKEN:
+        ids = tokenizer.encode(f" {text[: limit * MAX_CHARACTERS_PER_TOKEN]}", False)
+        if len(ids) > limit or len(text) > limit * MAX_CHARACTERS_PER_TOKEN:
             raise InvalidRequestError(f"the text beside the audio may have {limit} tokens at most")
         if max(ids) >= self.text_ids:
             raise InvalidRequestError("the text beside the audio holds a special token")

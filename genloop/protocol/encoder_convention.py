@@ -4,13 +4,12 @@ import math
 from dataclasses import dataclass
 
 from genloop.protocol.errors import SetupError
-from genloop.protocol.manifest import Callee
+from genloop.protocol.manifest import FRAMES_PER_TOKEN, Callee
 from genloop.protocol.tensor import Signature
 from genloop.protocol.tensor_set import FLOAT_BYTES, INTEGERS, MASK_TYPES, TensorSet
 
 _HIDDEN_STATES = "encoder_hidden_states"
 _CROSS_PAST = "past_key_values."
-_FRAMES_PER_TOKEN = 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +29,7 @@ class EncoderConvention:
     """The decoder's input that says which of the encoder's tokens are not padding."""
 
     def bytes_per_stream(self, decoder_inputs: Signature, context: int) -> int:
-        tokens = self.audio_features[1] // _FRAMES_PER_TOKEN if self.audio_features else context
+        tokens = self.audio_features[1] // FRAMES_PER_TOKEN if self.audio_features else context
         total = 0
         for name in (*self.outputs, *self.from_first_call):
             dtype, dims = decoder_inputs[name]

@@ -17,6 +17,8 @@ WEIGHTS_FILE = "model.onnx.data"
 TOKENIZER_FILE = "tokenizer/tokenizer.json"
 GENERATION_CONFIG_FILE = "tokenizer/generation_config.json"
 MEL_FILTERS_FILE = "tokenizer/mel_filters.npy"
+FRAMES_PER_TOKEN = 2
+"""Whisper's encoder has a token, and its decoder a timestamp, for every this many frames."""
 ENCODER_FILE = "encoder/model.onnx"
 """Where an export keeps an encoder, relative to the folder of its decoder."""
 

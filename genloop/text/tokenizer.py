@@ -23,6 +23,10 @@ from genloop.text import token_bytes
 from genloop.text.chat import ChatTemplate
 from genloop.text.control_tokens import MarkedText
 
+# No vocabulary averages nearly this many characters a token. A text that would need to do so cannot
+# fit the context, so it is refused without being tokenized.
+MAX_CHARACTERS_PER_TOKEN = 64
+
 
 class _WholeTexts(dict[int, str | None]):
     """Each token's text, or None if that is not whole characters. It fills as tokens are seen."""

@@ -18,9 +18,9 @@ from genloop.export.layers.embedding import embedding, head, position_embedding
 from genloop.export.layers.norm import Residual
 from genloop.export.network import Network
 from genloop.export.refusals import require
+from genloop.protocol.manifest import FRAMES_PER_TOKEN
 
 _KERNEL = 3
-_FRAMES_PER_TOKEN = 2
 
 
 def describe(config: Any) -> Decoder:
@@ -33,10 +33,10 @@ def describe(config: Any) -> Decoder:
 def encode(net: Network) -> None:
     graph, attention, encoder = net.graph, net.attention, net.decoder
     assert isinstance(attention, EncoderAttention)
-    bins, frames = encoder.config.num_mel_bins, encoder.context * _FRAMES_PER_TOKEN
+    bins, frames = encoder.config.num_mel_bins, encoder.context * FRAMES_PER_TOKEN
     features = graph.input("input_features", ["batch", bins, frames], graph.float_type)
     x = _convolve(net, features, "model.encoder.conv1", bins, stride=1)
-    x = _convolve(net, x, "model.encoder.conv2", encoder.hidden, stride=_FRAMES_PER_TOKEN)
+    x = _convolve(net, x, "model.encoder.conv2", encoder.hidden, stride=FRAMES_PER_TOKEN)
     positions = net.tensor("model.encoder.embed_positions.weight", encoder.context, encoder.hidden)
     x = graph.op("Add", graph.op("Transpose", x, perm=[0, 2, 1]), positions)
     stream = Residual(net, attention.pack(x))

@@ -1,6 +1,6 @@
 """Runs an encoder once for each request, and keeps what its decoder needs on the device."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +12,7 @@ from genloop.protocol.limits import Capacity
 from genloop.protocol.step import EncoderInput, NewSequence
 from genloop.protocol.tensor import NUMPY_TYPES, Tensor
 from genloop.worker.runners.base import Infer
-from genloop.worker.runners.padded import rounded
+from genloop.worker.runners.padded import longest_first, rounded
 from genloop.worker.runners.past_cache import Move, PastCache
 
 # Attention's scores grow with the square of a row's length, so a call has only this many tokens.
@@ -71,7 +71,7 @@ class Encoder:
         """Run the encoder for the requests that are new."""
         self._batches, self._older_batches = {}, self._batches
         new = [each for each in dict.fromkeys(self._by_slot.values()) if each.source]
-        for encodings in self._group(new):
+        for encodings in longest_first(new, _input_length, self._fits):
             self._encode(encodings)
 
     def shape_of(self, slot: int) -> int:
@@ -102,17 +102,6 @@ class Encoder:
             free_rows = set(range(self._capacity.max_streams)) - {each.row for each in held}
             encoding = _Encoding(source.key, min(free_rows), source)
         self._by_slot[slot] = encoding
-
-    def _group(self, encodings: list[_Encoding]) -> Iterator[list[_Encoding]]:
-        """Split them into calls. They are sorted by length, so that each call pads little."""
-        call: list[_Encoding] = []
-        for encoding in sorted(encodings, key=_input_length, reverse=True):
-            if call and not self._fits(call, encoding):
-                yield call
-                call = []
-            call.append(encoding)
-        if call:
-            yield call
 
     def _fits(self, call: list[_Encoding], encoding: _Encoding) -> bool:
         convention, width = self._convention, _input_length(call[0])

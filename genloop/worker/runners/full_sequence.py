@@ -1,6 +1,6 @@
 """Runs a model that has no KV cache, so every step computes every sequence from its start."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
@@ -16,6 +16,7 @@ from genloop.worker.runners.encoder import Encoder
 from genloop.worker.runners.padded import (
     has_every_position,
     in_step_order,
+    longest_first,
     pick_logits,
     rows_of,
     token_inputs,
@@ -63,7 +64,7 @@ class FullSequenceRunner:
             self.encoder.start_step()
         all_spans = step.spans
         results = []
-        for spans in self._group(all_spans):
+        for spans in longest_first(all_spans, _length, self._fits):
             width = min(self._width(spans[0]), self.capacity.max_context)
             # What a row holds past its length is some valid id, which serves as padding.
             ids = table.gather_runs([(span.slot, 0, width) for span in spans])
@@ -91,16 +92,6 @@ class FullSequenceRunner:
         logits = self._infer(inputs)[self._convention.logits]
         self.gives_every_position &= has_every_position(logits, ids)
         return pick_logits(logits, ids, lengths, counts)
-
-    def _group(self, spans: list[Span]) -> Iterator[list[Span]]:
-        """Split the spans into calls. They are sorted by length, so that each call pads little."""
-        call: list[Span] = []
-        for span in sorted(spans, key=_length, reverse=True):
-            if call and not self._fits(call, span):
-                yield call
-                call = []
-            call.append(span)
-        yield call
 
     def _fits(self, call: list[Span], span: Span) -> bool:
         convention = self._convention

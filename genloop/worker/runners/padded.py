@@ -1,7 +1,7 @@
 """Helpers for the past-KV and full-sequence runners, whose models take `[batch, tokens]` ids."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -72,6 +72,20 @@ def in_step_order(spans: Sequence[Span], results: Iterable[tuple[list[Span], Arr
     if rows == list(range(len(logits))):
         return logits
     return logits.take(xp.asarray(rows, int), axis=0)
+
+
+def longest_first(
+    items: Iterable[T], length: Callable[[T], int], fits: Callable[[list[T], T], bool]
+) -> Iterator[list[T]]:
+    """Split the items into calls. They are sorted by length, so that each call pads little."""
+    call: list[T] = []
+    for item in sorted(items, key=length, reverse=True):
+        if call and not fits(call, item):
+            yield call
+            call = []
+        call.append(item)
+    if call:
+        yield call
 
 
 def batches(items: list[T], max_size: int | None) -> Iterator[list[T]]:
