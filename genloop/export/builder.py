@@ -112,6 +112,8 @@ class Builder:
         self, outputs: int, kind: str, *inputs: ir.Value | None, domain: str = "", **attributes: Any
     ) -> Sequence[ir.Value]:
         """Add a node that has several outputs."""
+        if domain:
+            self._graph.opset_imports.setdefault(domain, 1)
         node = ir.node(kind, inputs, attributes, domain=domain, num_outputs=outputs)
         self._graph.append(node)
         return node.outputs

@@ -1,14 +1,17 @@
-"""Attention for the two graphs of an encoder-decoder model, in standard operators.
+"""Attention for the two graphs of an encoder-decoder model, by ONNX Runtime's fused operator.
 
 The encoder's graph returns the keys and values that each decoder layer attends to, so they are
 computed once for a request. The tensors have the names that optimum gives them.
 """
 
+from collections.abc import Sequence
+from functools import cached_property
+
 import onnx_ir as ir
 
-from genloop.export.attention import Attention
-from genloop.export.builder import Builder, Shape
-from genloop.export.decoder import Decoder
+from genloop.export.attention import Attention, Qkv
+from genloop.export.builder import CONTRIB, Builder, Shape
+from genloop.export.decoder import AttentionSpec, Decoder
 from genloop.export.operators import Operators
 from genloop.export.standard_attention import MASKED, StandardAttention
 
@@ -20,15 +23,14 @@ class EncoderAttention(Attention):
 
     def __init__(self, graph: Builder, decoder: Decoder, operators: Operators) -> None:
         super().__init__(graph, decoder, operators)
-        self.bias: ir.Value | None = None
-        """A family may set this `[heads, tokens, tokens]`, to add it to the scores."""
-        self._mask: ir.Value | None = None
+        self._bias: ir.Value | None = None
 
     def input_ids(self) -> ir.Value:
         graph = self._graph
         ids = graph.input("input_ids", ["batch", "tokens"])
-        self._mask = graph.input("attention_mask", ["batch", "tokens"])
+        mask = graph.input("attention_mask", ["batch", "tokens"])
         self._batch_and_tokens = graph.op("Shape", ids)
+        self._bias = _padding_bias(graph, mask, self._batch_and_tokens)
         return graph.op("Reshape", ids, graph.integers(-1))
 
     def pack(self, x: ir.Value) -> ir.Value:
@@ -47,10 +49,14 @@ class EncoderAttention(Attention):
         graph, places = self._graph, self._places()
         return graph.op("Sub", graph.op("Unsqueeze", places, graph.integers(1)), places)
 
+    def add_bias(self, bias: ir.Value) -> None:
+        """Add `[heads, tokens, tokens]` to the scores of every layer."""
+        self._bias = self._graph.op("Add", self._bias, bias)
+
     def attend(self, qkv: list[ir.Value]) -> ir.Value:
-        graph, encoder = self._graph, self._decoder
-        query, key, value = (_heads(graph, x, self._batch_and_tokens, encoder.heads) for x in qkv)
-        return _attend(graph, encoder, query, key, value, self._mask, self.bias)
+        graph = self._graph
+        rows = [_rows(graph, x, self._batch_and_tokens) for x in qkv]
+        return _attend(graph, self._decoder, rows, self._bias)
 
     def give_to_decoder(
         self, layer: int, key_and_value: list[ir.Value], heads: int, size: int
@@ -71,6 +77,31 @@ class EncoderAttention(Attention):
 class DecoderAttention(StandardAttention):
     """A decoder's attention to its own past, and to the encoder's output."""
 
+    def __init__(self, graph: Builder, decoder: Decoder, operators: Operators) -> None:
+        super().__init__(graph, decoder, operators)
+        self._bias = _mask_as_bias(graph, graph.op("Squeeze", self._visible[0], graph.integers(1)))
+
+    def add_bias(self, bias: ir.Value) -> None:
+        """Add `[heads, tokens, past + tokens]` to the scores of every layer's self-attention."""
+        self._bias = self._graph.op("Add", self._bias, bias)
+
+    def __call__(
+        self,
+        spec: AttentionSpec,
+        qkv: Qkv,
+        qk_norms: Sequence[ir.Value] = (),
+        sinks: ir.Value | None = None,
+    ) -> ir.Value:
+        assert not any([qk_norms, sinks, spec.rotary, spec.window])
+        graph, batch_and_tokens = self._graph, self._batch_and_tokens
+        query, *new = self.split(spec, qkv)
+        key, value = (_heads(graph, x, batch_and_tokens, spec.heads) for x in new)
+        operands = [
+            _rows(graph, query, batch_and_tokens),
+            *self._extend_cache(spec.layer, key, value),
+        ]
+        return _attend(graph, self._decoder, operands, self._bias)
+
     def cross(self, layer: int, query: ir.Value, is_padded: bool = True) -> ir.Value:
         """Unless `is_padded`, every row has the same number of encoder tokens."""
         graph, decoder = self._graph, self._decoder
@@ -79,9 +110,13 @@ class DecoderAttention(StandardAttention):
             graph.input(f"past_key_values.{layer}.encoder.{part}", shape, graph.float_type)
             for part in _PARTS
         )
-        mask = self._input("encoder_attention_mask", ["batch", "source"]) if is_padded else None
-        query = _heads(graph, query, self._batch_and_tokens, decoder.heads)
-        return _attend(graph, decoder, query, key, value, mask)
+        operands = [_rows(graph, query, self._batch_and_tokens), key, value]
+        return _attend(graph, decoder, operands, self._encoder_padding if is_padded else None)
+
+    @cached_property
+    def _encoder_padding(self) -> ir.Value:
+        mask = self._graph.input("encoder_attention_mask", ["batch", "source"])
+        return _padding_bias(self._graph, mask, self._batch_and_tokens)
 
 
 def _shape(heads: int, size: int) -> Shape:
@@ -94,24 +129,33 @@ def _heads(graph: Builder, x: ir.Value, batch_and_tokens: ir.Value, heads: int) 
     return graph.op("Transpose", graph.op("Reshape", x, shape), perm=[0, 2, 1, 3])
 
 
-def _attend(
-    graph: Builder,
-    half: Decoder,
-    query: ir.Value,
-    key: ir.Value,
-    value: ir.Value,
-    mask: ir.Value | None,
-    bias: ir.Value | None = None,
-) -> ir.Value:
-    """Attention to every key that `mask` has a 1 for. It returns packed tokens."""
-    op = graph.op
-    query = op("Mul", query, graph.scalar(half.attention_scale or half.head_size**-0.5))
-    scores = op("MatMul", query, op("Transpose", key, perm=[0, 1, 3, 2]))
-    if bias is not None:
-        scores = op("Add", scores, bias)
-    if mask is not None:
-        visible = op("Unsqueeze", op("Cast", mask, to=int(ir.DataType.BOOL)), graph.integers(1, 2))
-        scores = op("Where", visible, scores, graph.scalar(MASKED))
-    attended = op("MatMul", op("Softmax", scores, axis=-1), value)
-    attended = op("Transpose", attended, perm=[0, 2, 1, 3])
-    return op("Reshape", attended, graph.integers(-1, half.heads * half.head_size))
+def _rows(graph: Builder, x: ir.Value, batch_and_tokens: ir.Value) -> ir.Value:
+    """From packed tokens to `[batch, tokens, width]`."""
+    return graph.op("Reshape", x, graph.op("Concat", batch_and_tokens, graph.integers(-1), axis=0))
+
+
+def _mask_as_bias(graph: Builder, visible: ir.Value) -> ir.Value:
+    return graph.op("Where", visible, graph.scalar(0), graph.scalar(MASKED))
+
+
+def _padding_bias(graph: Builder, mask: ir.Value, batch_and_tokens: ir.Value) -> ir.Value:
+    """A `[batch, 1, tokens, keys]` that hides the keys for which `mask` has a 0."""
+    op, integers = graph.op, graph.integers
+    visible = op("Unsqueeze", op("Cast", mask, to=int(ir.DataType.BOOL)), integers(1, 2))
+    tokens = op("Gather", batch_and_tokens, integers(1))
+    return op("Expand", _mask_as_bias(graph, visible), op("Concat", tokens, integers(1), axis=0))
+
+
+def _attend(graph: Builder, half: Decoder, qkv: list[ir.Value], bias: ir.Value | None) -> ir.Value:
+    """The query is `_rows`, and the key and the value are either that or `_heads`.
+
+    `bias` is added to the scores. The result is packed tokens.
+    """
+    attended = graph.op(
+        "MultiHeadAttention",
+        *(*qkv, None, None, bias),
+        domain=CONTRIB,
+        num_heads=half.heads,
+        scale=half.attention_scale or half.head_size**-0.5,
+    )
+    return graph.op("Reshape", attended, graph.integers(-1, half.heads * half.head_size))

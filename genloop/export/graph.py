@@ -159,8 +159,10 @@ class StepGraph:
 
 
 def _implementations(target: Target) -> tuple[type[Operators], type[Attention]]:
+    if target.has_encoder:
+        return FusedOperators, DecoderAttention
     if target.standard:
-        return StandardOperators, DecoderAttention if target.has_encoder else StandardAttention
+        return StandardOperators, StandardAttention
     if target.device == "cuda":
         return CudaOperators, PagedAttention
     return FusedOperators, RowAttention

@@ -64,6 +64,8 @@ class FusedOperators(Operators):
     def activate(self, x: ir.Value) -> ir.Value:
         if self._decoder.activation == "silu":
             return self._graph.op("QuickGelu", x, domain=CONTRIB, alpha=1.0)
+        if self._decoder.activation == "relu":
+            return self._graph.op("Relu", x)
         kind = "Gelu" if self._decoder.activation == "gelu" else "FastGelu"
         return self._graph.op(kind, x, domain=CONTRIB)
 
@@ -92,8 +94,6 @@ class StandardOperators(Operators):
         op, scalar = self._graph.op, self._graph.scalar
         if self._decoder.activation == "silu":
             return op("Mul", x, op("Sigmoid", x))
-        if self._decoder.activation == "relu":
-            return op("Relu", x)
         if self._decoder.activation == "gelu":
             curve = op("Erf", op("Div", x, scalar(math.sqrt(2))))
         else:

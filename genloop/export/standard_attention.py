@@ -45,8 +45,6 @@ class StandardAttention(Attention):
         distance = op("Sub", op("Unsqueeze", queries, integers(1)), op("Range", zero, width, one))
         self.distance = distance
         """How many places each key lies before each query, as `[tokens, past + tokens]`."""
-        self.bias: ir.Value | None = None
-        """A family may set this `[heads, 1, tokens, past + tokens]`, to add it to the scores."""
         is_real = op("Unsqueeze", op("Cast", mask, to=int(ir.DataType.BOOL)), integers(1, 2, 3))
         causal = op("And", is_real, op("GreaterOrEqual", distance, zero))
         # By window, each [batch, 1, 1, tokens, past + tokens].
@@ -104,10 +102,7 @@ class StandardAttention(Attention):
         batch, tokens = graph.ops(2, "Split", self._batch_and_tokens, integers(1, 1))
         apart = op("Concat", batch, integers(spec.kv_heads, group), tokens, integers(-1), axis=0)
         visible = self._visible[spec.window or 0]
-        by_head = op("Reshape", scores, apart)
-        if self.bias is not None:
-            by_head = op("Add", by_head, self.bias)
-        masked = op("Where", visible, by_head, graph.scalar(MASKED))
+        masked = op("Where", visible, op("Reshape", scores, apart), graph.scalar(MASKED))
         weights = op("Reshape", op("Softmax", masked, axis=-1), op("Shape", scores))
         attended = op("Reshape", op("MatMul", weights, value), integers(0, spec.heads, -1, size))
         attended = op("Transpose", attended, perm=[0, 2, 1, 3])

@@ -40,7 +40,7 @@ class Target(msgspec.Struct, frozen=True):
     backend: Backend = "python"
     quantization: Quantization | None = None
     has_encoder: bool = False
-    """An encoder-decoder model becomes two standard graphs, which the Python backend hosts."""
+    """An encoder-decoder model becomes two graphs, which the Python backend hosts."""
 
     def __post_init__(self) -> None:
         if self.has_encoder and self.quantization:
@@ -69,7 +69,10 @@ class Target(msgspec.Struct, frozen=True):
 
     @property
     def standard(self) -> bool:
-        """Whether the graph has only standard operators, and passes its cache in and out."""
+        """Whether the graph passes its cache in and out, as other exporters' graphs do.
+
+        Without an encoder, it also has only standard operators.
+        """
         return self.backend != "python" or self.has_encoder
 
 

@@ -55,7 +55,7 @@ def encode(net: Network) -> None:
     attention, encoder = net.attention, net.decoder
     assert isinstance(attention, EncoderAttention)
     stream = Residual(net, embedding(net))
-    attention.bias = _position_bias(net, "encoder", attention.distance())
+    attention.add_bias(_position_bias(net, "encoder", attention.distance()))
     for index in range(encoder.layers):
         layer = f"encoder.block.{index}.layer"
         qkv = _project(net, stream.norm(f"{layer}.0.layer_norm"), f"{layer}.0.SelfAttention", "qkv")
@@ -71,8 +71,7 @@ def decode(net: Network) -> ir.Value:
     attention, decoder = net.attention, net.decoder
     assert isinstance(attention, DecoderAttention)
     stream = Residual(net, embedding(net))
-    bias = _position_bias(net, "decoder", attention.distance)
-    attention.bias = net.graph.op("Unsqueeze", bias, net.graph.integers(1))
+    attention.add_bias(_position_bias(net, "decoder", attention.distance))
     for index in range(decoder.layers):
         layer = f"decoder.block.{index}.layer"
         own, cross = f"{layer}.0.SelfAttention", f"{layer}.1.EncDecAttention"

@@ -29,6 +29,9 @@ _LATEST_CALLS = 8
 # ONNX Runtime keeps some pinned memory for every capture, so their number is bounded.
 _MAX_GRAPHS = 256
 _ALIGNMENT = 256
+# ONNX Runtime's bits for flash, memory-efficient and unfused attention. That leaves out cuDNN's,
+# which builds a plan for each new shape, and the shapes change as the past grows.
+_ATTENTION_KERNELS = 1 | 2 | 16
 
 
 class _Replay(NamedTuple):
@@ -75,23 +78,24 @@ class CudaSession:
         return results
 
     def _open(self, graph: Path) -> Any:
-        stream = str(self._device.stream.ptr)
+        options: dict[str, Any] = {
+            "user_compute_stream": str(self._device.stream.ptr),
+            "sdpa_kernel": str(_ATTENTION_KERNELS),
+        }
         if self._may_capture and not has_in_place_attention():
             # Before 1.32, a captured Concat or Split reads host memory that has been freed.
             self._give_up(f"ONNX Runtime {runtime_version()} cannot capture it safely")
         if self._may_capture:
             # Asking for graphs makes ONNX Runtime refuse a model whose work is partly on the host.
             try:
-                session = open_session(
-                    graph, self._device.index, user_compute_stream=stream, enable_cuda_graph="1"
-                )
+                session = open_session(graph, self._device.index, enable_cuda_graph="1", **options)
             except SetupError as error:
                 self._give_up(str(error))
             else:
                 if any(place.name == "Cpu" for place in session.get_input_memory_infos()):
                     self._give_up("the host reads one of its inputs")
                 return session
-        return open_session(graph, self._device.index, user_compute_stream=stream)
+        return open_session(graph, self._device.index, **options)
 
     def _give_up(self, reason: str) -> None:
         self._may_capture = False
