@@ -1,4 +1,4 @@
-"""The fused kernels against their NumPy reference."""
+"""The fused kernels and the prefill kernels against their NumPy reference."""
 
 import ml_dtypes
 import numpy as np
@@ -7,6 +7,7 @@ import pytest
 from genloop.device.arrays import to_host
 from genloop.worker.kernels import reference
 from genloop.worker.kernels.fused import FusedDecoder
+from genloop.worker.kernels.prefill.decoder import PrefillDecoder
 from genloop.worker.runtime.spans import Spans
 from tests.support.decoders import ADAPTERS, CAPACITY, SHAPES, random_decoder
 
@@ -21,6 +22,13 @@ STEPS = [
     [(16 * row, 1, 1) for row in range(19)] + [(600, 6, 2)],
     [(3 * row + 1, 1, 1) for row in range(59)],
 ]
+PREFILL_STEPS = [
+    [(0, 256, 1)],
+    [(2100, 203, 0)],
+    [(5, 1, 1), (1100, 1, 1), (200, 131, 3), (0, 77, 1), (700, 40, 0)],
+    [(3 * row + 1, 1, 1) for row in range(59)],
+]
+PLAIN_SHAPES = [n for n, shape in SHAPES.items() if shape.format == "half" and not shape.lora_rank]
 TOLERANCE = {np.float16: 0.006, ml_dtypes.bfloat16: 0.05}
 
 
@@ -41,7 +49,15 @@ def poison_unused(cache, spans):
         cache[blocks[start // CAPACITY.block_size], start % CAPACITY.block_size :] = np.nan
 
 
-def check_against_reference(gpu, shape, half, steps=STEPS):
+def fused(decoder, tensors, logits, gpu):
+    return FusedDecoder(decoder, tensors, logits, CAPACITY, 64, gpu)
+
+
+def prefill(decoder, tensors, logits, gpu):
+    return PrefillDecoder(decoder, tensors, logits, CAPACITY, gpu)
+
+
+def check_against_reference(gpu, shape, half, build, steps):
     decoder, tensors = random_decoder(shape, half)
     chance = np.random.default_rng(1)
     caches = {
@@ -51,7 +67,7 @@ def check_against_reference(gpu, shape, half, steps=STEPS):
     }
     on_gpu = {name: gpu.adopt(values.view(np.uint8)) for name, values in tensors.items()}
     logits = gpu.zeros((64, shape.vocabulary), np.float16)
-    fused = FusedDecoder(decoder, on_gpu, logits, CAPACITY, 64, gpu)
+    kernels = build(decoder, on_gpu, logits, gpu)
     for step in steps:
         spans = shuffled_spans(step, chance)
         ids = chance.integers(shape.vocabulary, size=spans.tokens.sum(), dtype=np.int32)
@@ -60,7 +76,7 @@ def check_against_reference(gpu, shape, half, steps=STEPS):
             poison_unused(tensors[name], spans)
             gpu.write(on_gpu[name], tensors[name])
         logits[:] = np.nan
-        fused.run(gpu.adopt(ids), spans)
+        kernels.run(gpu.adopt(ids), spans)
         blocks = spans.blocks.repeat(spans.tokens, axis=0)
         adapters = spans.token_adapters(len(ids))
         expected = reference.step(decoder, tensors, ids, spans.positions, blocks, adapters)
@@ -68,7 +84,8 @@ def check_against_reference(gpu, shape, half, steps=STEPS):
         got = to_host(logits)
         errors = np.linalg.norm(got[: len(expected)] - expected, axis=1)
         assert (errors < TOLERANCE[half] * np.linalg.norm(expected, axis=1)).all(), step
-        assert np.isnan(got[len(expected) :]).all()
+        # The prefill kernels write one row even if none is wanted.
+        assert np.isnan(got[max(len(expected), build is prefill) :]).all()
         for name in caches:
             written = to_host(on_gpu[name]).view(half).astype(np.float32)
             wanted = tensors[name].astype(np.float32)
@@ -78,4 +95,10 @@ def check_against_reference(gpu, shape, half, steps=STEPS):
 @pytest.mark.parametrize("half", TOLERANCE)
 @pytest.mark.parametrize("name", SHAPES)
 def test_logits_and_cache_equal_the_reference(cuda, name, half):
-    check_against_reference(cuda, SHAPES[name], half)
+    check_against_reference(cuda, SHAPES[name], half, fused, STEPS)
+
+
+@pytest.mark.parametrize("half", TOLERANCE)
+@pytest.mark.parametrize("name", PLAIN_SHAPES)
+def test_prefill_equals_the_reference(cuda, name, half):
+    check_against_reference(cuda, SHAPES[name], half, prefill, PREFILL_STEPS)

@@ -20,11 +20,11 @@ async def test_smollm2(smollm2, device):
     await check(smollm2, device)
 
 
-async def test_gpt2():
+async def test_gpt2(device):
     checkpoint = source.fetch("openai-community/gpt2")
-    with serve(checkpoint, "cpu") as server:
-        await check_alone_and_among_16(server, checkpoint, "cpu", shrink=3)
-        await check_beams(server, checkpoint, max_tokens=12)
+    with serve(checkpoint, device) as server:
+        await check_alone_and_among_16(server, checkpoint, device, shrink=3)
+        await check_beams(server, checkpoint, device, max_tokens=12)
 
 
 async def test_beams_wherever_the_worker_is(server, dlpack_server, tiny, device):

@@ -1,16 +1,14 @@
 """T5 and BART through real Triton, against transformers."""
 
-import asyncio
 import functools
 
 import numpy as np
 import pytest
 
-from genloop import AsyncClient, Client
+from genloop import Client
 from genloop.protocol.errors import InvalidRequestError
 from genloop.repository import source
-from tests.support.agreement import TEXT, check_with_encoder
-from tests.support.oracle import NEAR_TIE
+from tests.support.agreement import TEXT, check_near_ties_with_encoder, check_with_encoder
 from tests.support.seq2seq import Seq2SeqOracle, save_tiny_seq2seq
 from tests.support.serving import infer, logged_errors, serve
 
@@ -99,10 +97,12 @@ def check_defaults(server, oracle):
 
 @pytest.mark.gpu
 async def test_flan_t5_on_a_gpu(flan_t5):
-    oracle = Seq2SeqOracle(flan_t5)
     with serve(flan_t5, "cuda", "fp32", max_streams=24, max_context=256) as server:
-        async with AsyncClient(server.url) as client:
-            results = await asyncio.gather(*(client.generate(text) for text in TASKS))
-        for text, result in zip(TASKS, results, strict=True):
-            assert oracle.regrets(text, result.token_ids).max() <= NEAR_TIE
         await check_with_encoder(server, flan_t5, TASKS)
+
+
+@pytest.mark.gpu
+async def test_bart_in_fp16(tiny_seq2seq):
+    texts = [TEXT[:size] for size in (1, 50, 120)]
+    with serve(tiny_seq2seq("bart"), "cuda", max_context=128) as server:
+        await check_near_ties_with_encoder(server, tiny_seq2seq("bart"), texts, max_tokens=20)

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from genloop.frontend.mel import log_mel
+from tests.support.oracle import NEAR_TIE
 from tests.support.seq2seq import as_transformers
-from tests.support.serving import infer, metric
+from tests.support.serving import infer, metric, serve
 from tests.support.speech import recording
 
 END_ID = 50257
@@ -41,6 +42,18 @@ class WhisperOracle:
             for each in output["segments"][0]
             if (ids := [token for token in each["tokens"].tolist() if token < END_ID])
         ]
+
+    def mean_logprob(self, samples, language, tokens):
+        """Of a transcript without timestamps."""
+        import torch
+
+        start = f"<|startoftranscript|><|{language}|><|transcribe|><|notimestamps|>"
+        prompt = self.tokenizer.encode(start, add_special_tokens=False)
+        features = self.input_features(samples).input_features
+        with torch.no_grad():
+            output = self._model(features, decoder_input_ids=torch.tensor([prompt + tokens]))
+        rows = output.logits[0, len(prompt) - 1 :].log_softmax(-1).numpy()
+        return rows[np.arange(len(rows)), [*tokens, END_ID]].mean()
 
 
 @pytest.fixture(scope="module")
@@ -91,6 +104,26 @@ def test_alone_and_in_a_ragged_batch(speech_server, oracle):
             assert [each["token_ids"] for each in got] == [ids for *_, ids in segments]
             times = [time for each in got for time in (each["start"], each["end"])]
             assert times == pytest.approx([time for each in segments for time in each[:2]])
+
+
+@pytest.mark.gpu
+def test_in_fp16_a_transcript_scores_as_well(whisper, oracle):
+    languages = {"english": "en", "german": "de"}
+    cases = [(name, beams) for name in languages for beams in (1, 4)]
+    with serve(whisper, "cuda", max_context=448) as server, ThreadPoolExecutor(4) as threads:
+
+        def ask(case):
+            return transcribe(server, recording(case[0]), num_beams=case[1])
+
+        results = [*map(ask, cases), *threads.map(ask, cases)]
+    for (name, beams), [response] in zip(cases * 2, results, strict=True):
+        samples = recording(name)
+        expected = [i for *_, ids in oracle.segments(samples, num_beams=beams) for i in ids]
+        own, best = (
+            oracle.mean_logprob(samples, languages[name], tokens)
+            for tokens in (response["token_ids"], expected)
+        )
+        assert own >= best - NEAR_TIE / 10
 
 
 @pytest.mark.parametrize(("name", "beams"), [("english", 1), ("story", 2)])

@@ -102,3 +102,23 @@ async def check_with_encoder(server, checkpoint, texts, max_tokens=20):
         )  # It does not take spaces out of " ." and such.
         assert result.text == backend.decode(result.token_ids)
         assert result.num_input_tokens == len(oracle.tokenizer.encode(text))
+
+
+async def check_near_ties_with_encoder(server, checkpoint, texts, max_tokens=40):
+    """For half precision: greedy tokens nearly tie with the best, and a search scores as well."""
+    oracle = Seq2SeqOracle(checkpoint)
+    greedy = {"num_beams": 1, "no_repeat_ngram_size": 0, "min_tokens": 0, "max_tokens": max_tokens}
+    search = {"num_beams": 4, "max_tokens": max_tokens}
+    cases = [(text, options) for options in (greedy, search) for text in texts]
+    async with AsyncClient(server.url) as client:
+        alone = [await client.generate(text, **options) for text, options in cases]
+        together = await asyncio.gather(*(client.generate(text, **own) for text, own in cases))
+    for (text, options), *results in zip(cases, alone, together, strict=True):
+        [expected] = oracle.generate(text, **options)
+        for tokens in (result.token_ids for result in results):
+            if options is greedy:
+                # The checkpoint may force the first token and the last.
+                assert oracle.regrets(text, tokens)[1:-1].max(initial=0) <= NEAR_TIE, text
+            else:
+                best = oracle.mean_logprob(text, expected)
+                assert oracle.mean_logprob(text, tokens) >= best - NEAR_TIE, text

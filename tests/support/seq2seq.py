@@ -93,14 +93,22 @@ class Seq2SeqOracle:
         rows = self._model.generate(ids, **as_transformers(options))[:, 1:].tolist()
         return [until_end(row, self._model.generation_config.eos_token_id) for row in rows]
 
-    def regrets(self, text, tokens):
-        """For each of `tokens`, how far its logit is below the best one, given those before it."""
+    def logprobs(self, text, tokens):
+        """A row for each of `tokens`, given those before it."""
         start = self._model.generation_config.decoder_start_token_id
         ids, decoder_ids = self.tokenizer.encode(text), [start, *tokens[:-1]]
         with self._torch.no_grad():
             tensors = self._torch.tensor([ids]), self._torch.tensor([decoder_ids])
-            logits = self._model(tensors[0], decoder_input_ids=tensors[1]).logits[0].numpy()
-        return logits.max(axis=1) - logits[np.arange(len(tokens)), tokens]
+            logits = self._model(tensors[0], decoder_input_ids=tensors[1]).logits[0]
+        return logits.log_softmax(-1).numpy()
+
+    def mean_logprob(self, text, tokens):
+        return self.logprobs(text, tokens)[np.arange(len(tokens)), tokens].mean()
+
+    def regrets(self, text, tokens):
+        """For each of `tokens`, how far its logit is below the best one."""
+        rows = self.logprobs(text, tokens)
+        return rows.max(axis=1) - rows[np.arange(len(tokens)), tokens]
 
 
 def as_transformers(options):

@@ -112,6 +112,17 @@ def test_the_fused_kernels_run_gemma3(tmp_path, caplog):
 
 
 @gpu
+@pytest.mark.parametrize("half", ["fp16", "bf16"])
+def test_the_prefill_kernels_are_used_and_share_the_cache(tiny, caplog, half):
+    caplog.set_level("INFO", "genloop")
+    stepper = Stepper(tiny("qwen3"), half, [600, 9])
+    assert "The prefill kernels run long prompts" in caplog.text
+    stepper.check((1, 0, 8, 1), (0, 0, 300, 0))
+    stepper.check((1, 8, 1, 1), (0, 300, 290, 2))
+    stepper.check((0, 590, 1, 1))
+
+
+@gpu
 def test_the_fused_kernels_can_be_turned_off(tiny, caplog):
     caplog.set_level("INFO", "genloop")
     Stepper(tiny(), "fp16", [9], fused_kernels=False).check((0, 0, 9, 1))

@@ -2,31 +2,6 @@
 //
 // Every kernel is compiled for a batch of up to TOKENS tokens, which is a multiple of 8.
 
-constexpr int WARP = 32;
-constexpr u32 ALL_LANES = 0xffffffffu;
-
-__device__ Half narrow(float value) { return pack(value, 0); }
-
-// The sum over each group of `LANES` neighbouring lanes.
-template <int LANES = WARP>
-__device__ float lane_sum(float value) {
-#pragma unroll
-  for (int step = 1; step < LANES; step *= 2) value += __shfl_xor_sync(ALL_LANES, value, step);
-  return value;
-}
-
-template <int BLOCK_THREADS>
-__device__ float block_sum(float value) {
-  __shared__ float warp_sums[BLOCK_THREADS / WARP];
-  value = lane_sum(value);
-  __syncthreads();  // An earlier sum may still be being read.
-  if (threadIdx.x % WARP == 0) warp_sums[threadIdx.x / WARP] = value;
-  __syncthreads();
-  float total = 0;
-  for (float sum : warp_sums) total += sum;
-  return total;
-}
-
 // Adds to a tile's sums what each lane holds: 8 weights of its rows g and g + 8, and 8 staged inputs.
 __device__ void multiply_piece(float (&sums)[4], uint4 upper, uint4 lower, uint4 input) {
   mma(sums, upper.x, lower.x, upper.y, lower.y, input.x, input.y);

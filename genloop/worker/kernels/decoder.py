@@ -95,5 +95,7 @@ class Decoder:
         return self.head.inputs
 
     @property
-    def has_lora(self) -> bool:
-        return any(linear.lora for layer in self.layers for linear in layer.linears)
+    def has_plain_weights(self) -> bool:
+        """Whether none is quantized or has LoRA adapters."""
+        linears = [self.head, *(linear for layer in self.layers for linear in layer.linears)]
+        return all(linear.format == "half" and not linear.lora for linear in linears)

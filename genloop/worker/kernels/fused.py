@@ -33,9 +33,8 @@ _SHARED_PERCENT = 30
 
 def worthwhile_tokens(decoder: Decoder) -> int:
     """The largest batch that the kernels run faster than ONNX Runtime does."""
-    is_plain = decoder.layers[0].qkv.format == "half" and not decoder.has_lora
     # From there on cuBLAS is faster, if the products are large enough to outweigh the pauses.
-    return 32 if is_plain and decoder.hidden > 2048 else 64
+    return 32 if decoder.has_plain_weights and decoder.hidden > 2048 else 64
 
 
 def token_places(spans: Spans) -> Ints:
@@ -69,7 +68,6 @@ class FusedDecoder:
         """`tensors` has the weights and the caches by name. Every step writes to `logits`."""
         self._device = device
         self._logits = logits
-        self.is_bf16 = decoder.is_bf16
         self.max_tokens = max_tokens
         self._max_blocks = -(-capacity.max_context // capacity.block_size)
         # A step's places stay in pinned memory until the GPU has read them.

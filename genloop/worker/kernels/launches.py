@@ -1,9 +1,7 @@
 """The kernel launches of one step: an embedding, usually five for each layer, and the head."""
 
-import functools
 import itertools
 from collections.abc import Mapping
-from importlib import resources
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -11,6 +9,7 @@ import numpy as np
 from genloop.device.base import Array, Device
 from genloop.protocol.limits import Capacity
 from genloop.worker.kernels.decoder import BITS, Activation, Decoder, Layer, Linear, Lora
+from genloop.worker.kernels.source import kernel_source
 from genloop.worker.kernels.tiling import WARP, choose_tiling
 
 Ending = Literal["QKV", "GATED", "RESIDUAL", "UPDATE", "LOGITS"]
@@ -231,8 +230,8 @@ class StepLaunches:
         return [self._tensors[name] for name in names]
 
     def _source(self, *files: str, **macros: object) -> str:
-        return _source(
-            ("instructions", "activations", *files),
+        return kernel_source(
+            ("activations", *files),
             BF16=int(self._decoder.is_bf16),
             TOKENS=self._max_tokens,
             HIDDEN=self._decoder.hidden,
@@ -240,11 +239,3 @@ class StepLaunches:
             MAX_BLOCKS=self._max_blocks,
             **macros,
         )
-
-
-@functools.cache
-def _source(files: tuple[str, ...], **macros: object) -> str:
-    """Sizes are macros, so that the compiler can unroll the loops and keep arrays in registers."""
-    folder = resources.files(__package__)
-    lines = [f"#define {name} {value}\n" for name, value in macros.items()]
-    return "".join(lines + [folder.joinpath(f"{file}.cu").read_text("utf-8") for file in files])

@@ -39,8 +39,6 @@ static_assert(TURN_LOADS % AHEAD == 0, "the ring of loads is in the same place a
 constexpr int LORA_TURNS = (RANK + 32 * COLUMN_WARPS - 1) / (32 * COLUMN_WARPS);
 
 // GELU's tanh form is a sigmoid too.
-__device__ float activate(float x) { return x / (1 + __expf(GELU ? -1.5957691f * (x + 0.044715f * x * x * x) : -x)); }
-
 // The matrix's row behind row g of the block's tile, or with `half` 1, behind row g + 8.
 __device__ int matrix_row(int tile, int half, int g) {
   const int first = blockIdx.x * BLOCK_OUTPUTS + tile * TILE_OUTPUTS;
@@ -186,7 +184,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void product(
       const float scale = ENDING == UPDATE ? 1 : inverse_rms(known[i].squares) / staging_scale(known[i].earlier_squares);
       const float value = total(row) * scale + widen(own_bias);
       if (ENDING == QKV || ENDING == UPDATE) ((float*)output)[token * OUTPUTS + out] = value;
-      if (ENDING == GATED) staged.store(token, out, activate(value) * (total(row + 8) * scale + widen(value_bias)));
+      if (ENDING == GATED) staged.store(token, out, activate<GELU>(value) * (total(row + 8) * scale + widen(value_bias)));
       if (ENDING == LOGITS && known[i].logit_row >= 0)
         ((Half*)output)[known[i].logit_row * OUTPUTS + out] = to_fp16(value);
     }

@@ -1,7 +1,7 @@
 """The step graph on a GPU, with its paged cache.
 
 A step runs in the fused kernels if they cover it, else under one of ONNX Runtime's CUDA graphs if
-it has few tokens, and else node by node.
+it has few tokens. A larger one runs in the prefill kernels if they cover it, and else node by node.
 """
 
 import bisect
@@ -23,11 +23,18 @@ from genloop.protocol.limits import Capacity, Limits
 from genloop.protocol.manifest import StepManifest
 from genloop.worker.kernels.decoder import Decoder
 from genloop.worker.kernels.fused import FusedDecoder, worthwhile_tokens
+from genloop.worker.kernels.prefill.decoder import PrefillDecoder
 from genloop.worker.runtime import sizing
 from genloop.worker.runtime.cache import CacheMemory
-from genloop.worker.runtime.kernel_choice import checked_kernels, find_covered
-from genloop.worker.runtime.layout import Layout, by_span, by_token
-from genloop.worker.runtime.session import NO_GRAPH, exported_graph, open_session, run_options
+from genloop.worker.runtime.kernel_choice import checked_kernels, checked_prefill, find_covered
+from genloop.worker.runtime.layout import SHORT_CONTEXT, Layout, by_span, by_token, length_bounds
+from genloop.worker.runtime.session import (
+    NO_GRAPH,
+    TRUSTED_SPANS,
+    exported_graph,
+    open_session,
+    run_options,
+)
 from genloop.worker.runtime.spans import Spans
 from genloop.worker.runtime.state import StatePool, decode_batch_sizes
 
@@ -37,9 +44,6 @@ if TYPE_CHECKING:
 _ONNX_TYPES = {"fp32": 1, "fp16": 10, "bf16": 16}
 # For the arena to grow in, and for the generation model, which may not have loaded yet.
 _RESERVED_BYTES = 1 << 30
-# Past this context, attention splits a stream's keys across thread blocks. That is chosen at
-# capture, and costs a short context time, so each batch size has a graph for either side.
-_SHORT_CONTEXT = 512
 # In a graph, each token reads its stream's cache for itself. Past this much extra reading, a step
 # is faster without one.
 _MAX_REREAD_BYTES = 2 << 30
@@ -50,9 +54,7 @@ _REREADS_BESIDE_A_PROMPT = 3
 _CHUNKED_SPAN_TOKENS = 32
 # From this length, that costs a prompt more than a second pass does.
 _SLOW_SEQUENTIAL_TOKENS = 512
-_SESSION_ENTRIES = {
-    # Kernels in every layer, which would check again what `Spans.decode` has.
-    "session.paged_attention.skip_input_sanitizer": "1",
+_SESSION_ENTRIES = TRUSTED_SPANS | {
     # Quantized experts are repacked as they load. The arena would keep the originals' memory.
     "session.use_device_allocator_for_initializers": "1",
 }
@@ -112,10 +114,15 @@ class CudaRuntime:
         if self._state:
             self._state.warm_up()
             self._batch_sizes = decode_batch_sizes(capacity.max_streams)
-        self._contexts = sorted({min(_SHORT_CONTEXT, capacity.max_context), capacity.max_context})
+        # Whether attention splits the keys is chosen at capture, and it costs a short context time.
+        # So each batch size has a graph for either side.
+        self._contexts = sorted({min(SHORT_CONTEXT, capacity.max_context), capacity.max_context})
         self._graphs: dict[tuple[int, int], _Run] = {}
         self._capture_graphs()
-        self.fused = self._load_kernels(covered.decoder) if covered else None
+        self.fused: FusedDecoder | None = None
+        self.prefill: PrefillDecoder | None = None
+        if covered:
+            self._load_kernels(covered.decoder)
         device.synchronize()
 
     def copy(self, copies: Ints) -> None:
@@ -127,12 +134,14 @@ class CudaRuntime:
         if self.fused and self.fused.covers(spans):
             return self.fused.run(input_ids, spans)
         decoding = self._decoding_to_run_apart(spans)
-        if not decoding:
-            return self.step_in_onnx_runtime(input_ids, spans)
-        # Copied, because the second pass writes to the same buffer.
-        first = self.step(input_ids[:decoding], spans.select(slice(decoding))).copy()
-        second = self.step(input_ids[decoding:], spans.select(slice(decoding, None)))
-        return concatenate([first, second])
+        if decoding:
+            # Copied, because the second pass writes to the same buffer.
+            first = self.step(input_ids[:decoding], spans.select(slice(decoding))).copy()
+            second = self.step(input_ids[decoding:], spans.select(slice(decoding, None)))
+            return concatenate([first, second])
+        if self.prefill and self.prefill.covers(spans) and not self._suits_a_graph(spans):
+            return self.prefill.run(input_ids, spans)
+        return self.step_in_onnx_runtime(input_ids, spans)
 
     def defer(self, input_ids: Array, spans: Spans) -> Deferred:
         if self.fused and self.fused.covers(spans):
@@ -188,15 +197,15 @@ class CudaRuntime:
             self._state = StatePool(self._model, streams, self._device)
         self._eager_binding = self._new_binding()
 
-    def _load_kernels(self, decoder: Decoder) -> FusedDecoder | None:
+    def _load_kernels(self, decoder: Decoder) -> None:
         assert self._weights
         caches = {cache.name: array for cache, array in self._cache.arrays.items()}
-        tensors = self._weights.arrays | caches
+        shared = (decoder, self._weights.arrays | caches, self._logits, self.capacity)
         tokens = min(worthwhile_tokens(decoder), self.capacity.rows)
-        arguments = (decoder, tensors, self._logits, self.capacity, tokens, self._device)
-        return checked_kernels(
-            lambda: FusedDecoder(*arguments), self.step_in_onnx_runtime, self.capacity
-        )
+        check = (self.step_in_onnx_runtime, self.capacity, decoder.is_bf16)
+        self.fused = checked_kernels(lambda: FusedDecoder(*shared, tokens, self._device), *check)
+        if decoder.has_plain_weights:
+            self.prefill = checked_prefill(lambda: PrefillDecoder(*shared, self._device), *check)
 
     def _run(self, run: _Run, layout: Layout) -> None:
         self._device.write(run.layout, np.concatenate(list(layout.values()), axis=None))
@@ -252,10 +261,7 @@ class CudaRuntime:
                 binding.bind_input(state.name, *place, (rows, *state.shape), array.data.ptr)
                 binding.bind_output(state.output, *place, (rows, *state.shape), array.data.ptr)
 
-        longest_span = np.diff(layout["span_offsets"]).max()
-        least_context = _SHORT_CONTEXT + 1 if context > _SHORT_CONTEXT else 0
-        bounds = np.array([longest_span, context, least_context], np.int32)
-        binding.bind_cpu_input("length_bounds", bounds)
+        binding.bind_cpu_input("length_bounds", length_bounds(layout, context))
 
         shape = (len(layout["logit_rows"]), self._model.vocabulary)
         logits = self._logits if shape[0] <= len(self._logits) else device.empty(shape, np.float16)

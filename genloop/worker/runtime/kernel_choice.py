@@ -1,10 +1,11 @@
-"""Decides whether the fused kernels run a graph's small batches, and says so in the log."""
+"""Decides whether genloop's own kernels run a graph's steps, and says so in the log."""
 
 import importlib.util
 import logging
+import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from genloop.device.capability import AMPERE
 from genloop.protocol.limits import Capacity, Limits
 from genloop.worker.kernels.decoder import Decoder, NotCoveredError
 from genloop.worker.kernels.fused import BATCH_SIZES, FusedDecoder
+from genloop.worker.kernels.prefill.decoder import PrefillDecoder
 from genloop.worker.runtime.spans import Spans
 
 if TYPE_CHECKING:
@@ -25,6 +27,9 @@ log = logging.getLogger(__name__)
 # by a fraction of this, and a wrong kernel by about 1.
 _TOLERANCE = {False: 0.03, True: 0.15}
 _PROMPT_TOKENS = 700
+
+Step = Callable[[Array, Spans], Array]
+Kernels = TypeVar("Kernels")
 
 
 class CoveredGraph(NamedTuple):
@@ -51,52 +56,78 @@ def find_covered(graph: Path, limits: Limits, compute_capability: int) -> Covere
 
 
 def checked_kernels(
-    compile_kernels: Callable[[], FusedDecoder],
-    run_graph: Callable[[Array, Spans], Array],
-    capacity: Capacity,
+    compile_kernels: Callable[[], FusedDecoder], run_graph: Step, capacity: Capacity, is_bf16: bool
 ) -> FusedDecoder | None:
-    """The kernels, if they compile and give the graph's logits. This writes to the cache."""
-    try:
-        fused = compile_kernels()
-        error = _largest_error(fused, run_graph, capacity)
-    except Exception as failure:  # CuPy's and the driver's errors share no narrower base.
-        log.warning("ONNX Runtime runs every step, as the fused kernels failed: %s", failure)
-        return None
-    if not error <= _TOLERANCE[fused.is_bf16]:
-        log.warning(
-            "ONNX Runtime runs every step, as the fused kernels' logits differ from its own by "
-            "%.1f%%.",
-            100 * error,
-        )
-        return None
-    log.info(
-        "The fused kernels run steps of up to %d tokens. Their logits are within %.2f%% of ONNX "
-        "Runtime's.",
-        fused.max_tokens,
-        100 * error,
-    )
+    """The fused kernels, if they compile and give the graph's logits. This writes to the cache."""
+
+    def largest_error(fused: FusedDecoder) -> float:
+        # After the prompt, they run its last two tokens again, in a batch of each compiled size.
+        prompt = _RandomPrompt(run_graph, capacity)
+        sizes = {2, *(min(size, fused.max_tokens) for size in BATCH_SIZES)}
+        return float(np.max([prompt.error(fused.run, size // 2, tokens=2) for size in sizes]))
+
+    fused, error = _checked("fused", compile_kernels, largest_error, is_bf16)
+    if fused:
+        message = f"The fused kernels run steps of up to {fused.max_tokens} tokens."
+        log.info("%s Their logits are within %.2f%% of ONNX Runtime's.", message, 100 * error)
     return fused
 
 
-def _largest_error(
-    fused: FusedDecoder, run_graph: Callable[[Array, Spans], Array], capacity: Capacity
-) -> float:
-    """After a prompt, both run the same two tokens, in a batch for each compiled size."""
-    length = min(_PROMPT_TOKENS, capacity.max_context, capacity.prefill_tokens)
-    ids = np.random.default_rng(0).integers(capacity.vocabulary, size=length, dtype=np.int32)
-    blocks = np.arange(-(-length // capacity.block_size), dtype=np.int32)
+def checked_prefill(
+    compile_kernels: Callable[[], PrefillDecoder],
+    run_graph: Step,
+    capacity: Capacity,
+    is_bf16: bool,
+) -> PrefillDecoder | None:
+    """The same for the prefill kernels."""
 
-    def spans(rows: int, start: int, tokens: int) -> Spans:
-        columns = np.array([[start], [tokens], [2]], np.int32).repeat(rows, axis=1)
-        last_adapter = np.full(rows, len(capacity.adapters), np.int32)
-        starts, counts, logits = columns
-        return Spans(starts, counts, logits, np.tile(blocks, (rows, 1)), adapters=last_adapter)
+    def largest_error(prefill: PrefillDecoder) -> float:
+        prompt = _RandomPrompt(run_graph, capacity)
+        return prompt.error(prefill.run, rows=1, tokens=prompt.length)
 
-    expected = to_host(run_graph(ids, spans(1, 0, length))).astype(np.float32)
-    errors = []
-    for tokens in {2, *(min(size, fused.max_tokens) for size in BATCH_SIZES)}:
-        rows = tokens // 2
-        logits = fused.run(np.tile(ids[-2:], rows), spans(rows, length - 2, 2))
-        difference = to_host(logits).reshape(rows, 2, -1) - expected
-        errors.append(difference.std(axis=2) / expected.std(axis=1))
-    return float(np.concatenate(errors).max())
+    prefill, error = _checked("prefill", compile_kernels, largest_error, is_bf16)
+    if prefill:
+        message = "The prefill kernels run long prompts."
+        log.info("%s Their logits are within %.2f%% of ONNX Runtime's.", message, 100 * error)
+    return prefill
+
+
+def _checked(
+    kind: str,
+    compile_kernels: Callable[[], Kernels],
+    largest_error: Callable[[Kernels], float],
+    is_bf16: bool,
+) -> tuple[Kernels | None, float]:
+    try:
+        kernels = compile_kernels()
+        error = largest_error(kernels)
+        if error <= _TOLERANCE[is_bf16]:
+            return kernels, error
+        reason = f"their logits differ from its own by {error:.1%}"
+    except Exception as failure:  # CuPy's and the driver's errors share no narrower base.
+        reason = f"they failed: {failure}"
+    log.warning("ONNX Runtime runs the steps of the %s kernels, as %s.", kind, reason)
+    return None, math.inf
+
+
+class _RandomPrompt:
+    """A prompt in the cache's first blocks, and the graph's logits for its last two tokens."""
+
+    def __init__(self, run_graph: Step, capacity: Capacity) -> None:
+        self.length = min(_PROMPT_TOKENS, capacity.max_context, capacity.prefill_tokens)
+        chance = np.random.default_rng(0)
+        self._ids = chance.integers(capacity.vocabulary, size=self.length, dtype=np.int32)
+        self._blocks = np.arange(-(-self.length // capacity.block_size), dtype=np.int32)
+        self._last_adapter = len(capacity.adapters)
+        self._expected = to_host(self._run(run_graph, 1, self.length)).astype(np.float32)
+
+    def error(self, step: Step, rows: int, tokens: int) -> float:
+        """How far `step` is from the graph when each of `rows` spans has the last `tokens`."""
+        logits = to_host(self._run(step, rows, tokens)).reshape(rows, 2, -1)
+        return float(((logits - self._expected).std(axis=2) / self._expected.std(axis=1)).max())
+
+    def _run(self, step: Step, rows: int, tokens: int) -> Array:
+        columns = np.array([[self.length - tokens], [tokens], [2], [self._last_adapter]], np.int32)
+        starts, counts, logits, adapters = columns.repeat(rows, axis=1)
+        spans = Spans(starts, counts, logits, np.tile(self._blocks, (rows, 1)), adapters=adapters)
+        return step(np.tile(self._ids[-tokens:], rows), spans)

@@ -7,6 +7,9 @@ from genloop.worker.runtime.spans import Spans
 
 Layout = dict[str, Ints]
 
+SHORT_CONTEXT = 512
+"""Past this context, attention splits a stream's keys across thread blocks."""
+
 
 def by_span(spans: Spans, spare_block: int) -> Layout:
     rows = spans.logit_rows
@@ -42,6 +45,13 @@ def by_token(spans: Spans, spare_block: int, batch_size: int, width: int) -> Lay
         "logit_rows": logit_rows,
         "block_table": table,
     }
+
+
+def length_bounds(layout: Layout, context: int) -> Ints:
+    """What the operator chooses its kernel by, for steps in which no span ends past `context`."""
+    longest_span = np.diff(layout["span_offsets"]).max()
+    least_context = SHORT_CONTEXT + 1 if context > SHORT_CONTEXT else 0
+    return np.array([longest_span, context, least_context], np.int32)
 
 
 def _padded(values: Ints, size: int) -> Ints:

@@ -13,6 +13,8 @@ from genloop.protocol.manifest import GRAPH_FILE, WEIGHTS_FILE, require_file
 from genloop.worker.runtime.spans import Spans
 
 NO_GRAPH = -1
+TRUSTED_SPANS = {"session.paged_attention.skip_input_sanitizer": "1"}
+"""This saves kernels in every layer, which would check again what `Spans.decode` has."""
 
 
 class Runtime(Protocol):

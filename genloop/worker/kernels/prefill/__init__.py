@@ -1,0 +1,1 @@
+"""The forward pass for steps of many tokens, which are mostly prompts."""
