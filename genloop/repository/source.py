@@ -151,7 +151,9 @@ def _download(model: str, weights: bool, destination: Destination | None) -> Pat
         snapshot.refuse("config.json")
     # Reading the config first refuses an unsupported model before gigabytes of it are fetched.
     named_file = read_decoder(folder).weights_file
-    if destination and not snapshot.has_weights(named_file):
+    if snapshot.has_weights(named_file):
+        return folder  # Some versions of the hub's client would ask the hub again, even offline.
+    if destination:
         _check_fit(folder, destination, snapshot)
     snapshot.download_weights(named_file)
     return folder

@@ -192,6 +192,17 @@ def test_shards_beside_a_single_file_are_not_downloaded(tiny, tmp_path, download
     ]
 
 
+def test_weights_that_are_in_the_cache_are_not_asked_for_again(tiny, download, monkeypatch):
+    snapshot = download(tiny())
+
+    def offline(model, allow_patterns, revision):
+        assert "model.safetensors" not in allow_patterns
+        return str(snapshot)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", offline)
+    assert source.fetch("someone/model") == snapshot
+
+
 def test_an_unsupported_model_is_refused_before_its_weights_are_fetched(tiny, tmp_path, download):
     with pytest.raises(SetupError, match="model_type is 'gemma'"):
         download(altered(tiny(), tmp_path / "repository", model_type="gemma"))
