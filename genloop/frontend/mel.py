@@ -1,5 +1,7 @@
 """Whisper's log-mel spectrogram, as transformers' feature extractor computes it."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
@@ -9,8 +11,10 @@ Floats = NDArray[np.float32]
 _LOG_OF_SILENCE = -10
 _DYNAMIC_RANGE = 8
 """In powers of ten below the loudest value. Anything quieter is raised to that level."""
-_FRAMES_AT_ONCE = 128
+_FRAMES_AT_ONCE = 192
 """Few enough to stay in the processor's cache."""
+_threads = ThreadPoolExecutor(6, "genloop-mel")
+"""One core takes longer over a window than a GPU takes to encode it."""
 
 
 def log_mel(samples: Floats, filters: Floats, hop: int, least_frames: int) -> Floats:
@@ -26,10 +30,21 @@ def log_mel(samples: Floats, filters: Floats, hop: int, least_frames: int) -> Fl
     windows = sliding_window_view(np.pad(samples, size // 2, "reflect"), size)[::hop][:frames]
     hann = np.hanning(size + 1)[:-1]
 
-    logs = np.full((frames, filters.shape[1]), _LOG_OF_SILENCE, np.float32)
-    for start in range(0, len(windows), _FRAMES_AT_ONCE):
+    # A filter spans only a few frequencies, so just those are summed. A matrix product would wake
+    # BLAS's threads, which spin on every core and slow the server down.
+    is_summed = filters.T != 0
+    is_summed[:, 0] |= ~is_summed.any(axis=1)
+    bins, frequencies = np.nonzero(is_summed)
+    weights = filters[frequencies, bins]
+    first_of_bin = np.flatnonzero(np.diff(bins, prepend=-1))
+    logs = np.full((filters.shape[1], frames), _LOG_OF_SILENCE, np.float32)
+
+    def transform(start: int) -> None:
         spectrum = np.fft.rfft(windows[start : start + _FRAMES_AT_ONCE] * hann)
-        mel = (spectrum.real**2 + spectrum.imag**2) @ filters
-        logs[start : start + len(mel)] = np.log10(mel.clip(min=10.0**_LOG_OF_SILENCE))
-    features: Floats = (logs.clip(min=logs.max() - _DYNAMIC_RANGE).T + 4) / 4
+        power = spectrum.real**2 + spectrum.imag**2
+        mel = np.add.reduceat(power[:, frequencies] * weights, first_of_bin, axis=1)
+        logs[:, start : start + len(mel)] = np.log10(mel.clip(min=10.0**_LOG_OF_SILENCE)).T
+
+    list(_threads.map(transform, range(0, len(windows), _FRAMES_AT_ONCE)))
+    features: Floats = (logs.clip(min=logs.max() - _DYNAMIC_RANGE) + 4) / 4
     return features
