@@ -113,10 +113,12 @@ def test_the_fused_kernels_run_gemma3(tmp_path, caplog):
 
 @gpu
 @pytest.mark.parametrize("half", ["fp16", "bf16"])
-def test_the_prefill_kernels_are_used_and_share_the_cache(tiny, caplog, half):
+def test_the_prefill_kernels_are_used_and_share_the_cache(tiny, caplog, monkeypatch, half):
+    # They are otherwise kept for much larger models.
+    monkeypatch.setattr("genloop.worker.kernels.prefill.decoder._LEAST_PRODUCTS", 0)
     caplog.set_level("INFO", "genloop")
     stepper = Stepper(tiny("qwen3"), half, [600, 9])
-    assert "The prefill kernels run long prompts" in caplog.text
+    assert "The prefill kernels run steps" in caplog.text
     stepper.check((1, 0, 8, 1), (0, 0, 300, 0))
     stepper.check((1, 8, 1, 1), (0, 300, 290, 2))
     stepper.check((0, 590, 1, 1))

@@ -23,7 +23,7 @@ from genloop.protocol.limits import Capacity, Limits
 from genloop.protocol.manifest import StepManifest
 from genloop.worker.kernels.decoder import Decoder
 from genloop.worker.kernels.fused import FusedDecoder, worthwhile_tokens
-from genloop.worker.kernels.prefill.decoder import PrefillDecoder
+from genloop.worker.kernels.prefill.decoder import PrefillDecoder, fewest_tokens
 from genloop.worker.runtime import sizing
 from genloop.worker.runtime.cache import CacheMemory
 from genloop.worker.runtime.kernel_choice import checked_kernels, checked_prefill, find_covered
@@ -204,7 +204,7 @@ class CudaRuntime:
         tokens = min(worthwhile_tokens(decoder), self.capacity.rows)
         check = (self.step_in_onnx_runtime, self.capacity, decoder.is_bf16)
         self.fused = checked_kernels(lambda: FusedDecoder(*shared, tokens, self._device), *check)
-        if decoder.has_plain_weights:
+        if decoder.has_plain_weights and fewest_tokens(decoder) <= self.capacity.prefill_tokens:
             self.prefill = checked_prefill(lambda: PrefillDecoder(*shared, self._device), *check)
 
     def _run(self, run: _Run, layout: Layout) -> None:

@@ -87,7 +87,7 @@ def checked_prefill(
 
     prefill, error = _checked("prefill", compile_kernels, largest_error, is_bf16)
     if prefill:
-        message = "The prefill kernels run long prompts."
+        message = f"The prefill kernels run steps of {prefill.min_tokens} tokens or more."
         log.info("%s Their logits are within %.2f%% of ONNX Runtime's.", message, 100 * error)
     return prefill
 

@@ -19,6 +19,15 @@ from genloop.worker.runtime.spans import Spans
 if TYPE_CHECKING:
     from genloop.device.cuda import CudaDevice
 
+_LEAST_PRODUCTS = 6 * 10**10
+"""A layer of this many multiplications keeps the GPU busy while Python launches the next."""
+
+
+def fewest_tokens(decoder: Decoder) -> int:
+    """The smallest step that these kernels run faster than ONNX Runtime does."""
+    weights = sum(linear.inputs * linear.outputs for linear in decoder.layers[0].linears)
+    return _LEAST_PRODUCTS // weights
+
 
 class _Kernels(NamedTuple):
     take_rows: Any
@@ -47,6 +56,7 @@ class PrefillDecoder:
         self._logits = logits
         self._device = device
         self._block_size = capacity.block_size
+        self.min_tokens = fewest_tokens(decoder)
         self._max_tokens = capacity.prefill_tokens + capacity.rows
 
         def buffer(*widths: int) -> Array:
@@ -75,8 +85,8 @@ class PrefillDecoder:
         self._multiply = functools.partial(multiply, is_bf16=decoder.is_bf16)
 
     def covers(self, spans: Spans) -> bool:
-        fits = spans.tokens.sum() <= self._max_tokens and spans.logits.sum() <= len(self._logits)
-        return bool(fits)
+        is_in_range = self.min_tokens <= spans.tokens.sum() <= self._max_tokens
+        return bool(is_in_range and spans.logits.sum() <= len(self._logits))
 
     def run(self, ids: Array, spans: Spans) -> Array:
         """Queue the step, and return its logits."""
@@ -195,4 +205,6 @@ class PrefillDecoder:
 
 
 def _launch(kernel: Any, rows: int, threads_per_row: int, arguments: tuple[object, ...]) -> None:
-    kernel((rows, -(-threads_per_row // THREADS)), (THREADS,), arguments)
+    null = np.intp(0)  # CuPy does not pass None as a null pointer.
+    passed = tuple(null if argument is None else argument for argument in arguments)
+    kernel((rows, -(-threads_per_row // THREADS)), (THREADS,), passed)
