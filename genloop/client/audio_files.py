@@ -80,8 +80,12 @@ def _blocks(file: BinaryIO, name: str) -> Iterator[Samples]:
     if not file.seekable():
         file = _read_pipe(file, name)
     _check_size(file, name)
+    # Before version 19, PyAV must be told to accept tags that are not UTF-8. Since then it does so
+    # by itself, and has no such argument.
+    is_strict = int(av.__version__.partition(".")[0]) < 19
+    leniency: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
     try:
-        container = av.open(file, "r", options=_OPTIONS, metadata_errors="replace")
+        container = av.open(file, "r", options=_OPTIONS, **leniency)
     except (av.FFmpegError, OSError, ValueError):
         raise InvalidRequestError(
             f"{name} is not a {_FORMATS} file, or else it is damaged or cut short"

@@ -22,7 +22,7 @@ def recording(name):
     return np.concatenate([frame.to_ndarray()[0] for frame in frames])
 
 
-def encoded(samples, container, codec, rate=16000, layout="mono", **options):
+def encoded(samples, container, codec, rate=16000, layout="mono", title="", **options):
     """A file of these 16 kHz samples, with the same in each of its channels."""
     file = io.BytesIO()
     frame = av.AudioFrame.from_ndarray(samples[None], "flt", "mono")
@@ -33,6 +33,7 @@ def encoded(samples, container, codec, rate=16000, layout="mono", **options):
     frame = av.AudioFrame.from_ndarray(interleaved, "flt", layout)
     frame.sample_rate, frame.pts = rate, 0
     with av.open(file, "w", container, options=options) as output:
+        output.metadata.update({"title": title} if title else {})
         stream = output.add_stream(codec, rate, layout=layout)
         output.mux([*stream.encode(frame), *stream.encode(None)])
     return file.getvalue()

@@ -76,6 +76,13 @@ def test_formats_rates_and_channels(kind):
     check_tone(decode(encoded(TONE, *kind)))
 
 
+@pytest.mark.parametrize("kind", [("wav", "pcm_s16le"), ("mp3", "libmp3lame")], ids=str)
+def test_a_title_in_latin_1(kind):
+    data = encoded(TONE, *kind, title="cafe noir")
+    assert b"cafe" in data
+    check_tone(decode(data.replace(b"cafe", "café".encode("latin-1"))))
+
+
 def test_channels_that_have_no_layout():
     check_tone(decode(wav(np.frombuffer(PCM, "<i2").repeat(11).tobytes(), channels=11)))
 
