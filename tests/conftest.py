@@ -43,8 +43,9 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def cuda():
+    """Each test gets its own, since kernels run on the stream of the device opened last."""
     from genloop.device.cuda import CudaDevice
 
     return CudaDevice()

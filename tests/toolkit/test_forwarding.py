@@ -132,7 +132,9 @@ def test_a_float_parameter_is_forwarded_although_bls_takes_none(server):
     http = SimpleNamespace(endpoints=SimpleNamespace(address=lambda _: server.addresses["HTTP"]))
 
     def answer(model):
-        body = {"text_input": "Hello", "top_p": 0.001, "max_tokens": 5, "ignore_eos": True}
+        # This keeps only the likeliest token. The seed chooses if two tie in half precision.
+        options = {"top_p": 0.001, "seed": 1}
+        body = {"text_input": "Hello", "max_tokens": 5, "ignore_eos": True, **options}
         with post(http, f"models/{model}/generate_stream", body) as response:
             return json.loads(response.read().removeprefix(b"data: "))["text_output"]
 

@@ -67,9 +67,7 @@ def runner(device):
 def sample(device, request):
     if device == "cpu":
         return runner(HostDevice())
-    cuda = request.getfixturevalue("cuda")
-    cuda.stream.use()
-    return runner(cuda)
+    return runner(request.getfixturevalue("cuda"))
 
 
 def many(sample, row, count, history=(), prompt_length=0, banned=(), dtype=np.float32, **options):
@@ -276,7 +274,6 @@ def test_the_kernel_equals_the_reference(cuda, vocabulary, dtype):
     masked = np.flatnonzero(random.random(rows) < 1 / 3).tolist()
     bits = random.integers(2**32, size=(len(masked), -(-vocabulary // 32)), dtype=np.uint32)
     arguments = (logits, draws, drafted, True, Masks(masked, bits))
-    cuda.stream.use()
     expected, logprobs = runner(HostDevice())(*arguments)
     tokens, got = runner(cuda)(*arguments)
     assert tokens == expected
