@@ -60,7 +60,7 @@ def main() -> None:
     parser.add_argument("--only", choices=CONTENDERS, nargs="+")
     parser.add_argument("--tokens", type=int, help="in, and out; 128 on a GPU and 64 on the CPU")
     parser.add_argument("--json", type=Path, help="write every figure here")
-    parser.add_argument("--plot", type=Path, help="sweep the first shape finely, and draw it here")
+    parser.add_argument("--plot", type=Path, help="draw each server's speed against its load here")
     parser.add_argument("--vllm", metavar="COMMAND", help=_VLLM_HELP)
     args = parser.parse_args()
     if "vllm" in (args.only or []) and not args.vllm:
@@ -75,21 +75,17 @@ def main() -> None:
     possible = {"genai": device == "cpu", "fp8": device == "cuda", "vllm": bool(args.vllm)}
     names = args.only or [name for name in CONTENDERS if possible.get(name, True)]
     tokens = args.tokens or (128 if device == "cuda" else 64)
-    plotted = args.shape[0] if args.plot else None
     figures: dict[str, dict[str, Figures]] = {shape: {} for shape in args.shape}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["GENLOOP_CACHE"] = scratch
-        works = [
-            Work(shape, device, tokens, Path(scratch, shape), shape == plotted, args.vllm)
-            for shape in figures
-        ]
+        works = [Work(shape, device, tokens, Path(scratch, shape), args.vllm) for shape in figures]
         try:
             run(works, list(dict.fromkeys(names)), figures, args.json)
         finally:  # What was measured outlasts a Ctrl-C.
             report.print_tables(figures, device, tokens)
     if args.plot:
-        report.plot(args.shape[0], figures[args.shape[0]], args.plot)
+        report.plot(figures, args.plot)
     sys.exit(any(FAILED in own for results in figures.values() for own in results.values()))
 
 

@@ -34,7 +34,6 @@ class Work:
     device: DeviceKind
     tokens: int
     folder: Path
-    plotted: bool = False
     vllm_command: str | None = None
     quantization: Quantization | None = None
     only: tuple[int, ...] = ()
@@ -60,9 +59,7 @@ class Work:
     @property
     def levels(self) -> tuple[int, ...]:
         """The numbers of streams that a server is timed at."""
-        if self.only or not self.on_gpu:
-            return self.only or (1, 8)
-        return (1, 8, 32, 64, 128, 256) if self.plotted else (1, 8, 64, 256)
+        return self.only or ((1, 8, 64, 256) if self.on_gpu else (1, 8))
 
     @property
     def patience(self) -> float:

@@ -228,14 +228,32 @@ def print_tables(figures: Mapping[str, Results], device: str, tokens: int) -> No
                 print(f"\n{shape} {contender} FAILED: {failure}")
 
 
-def plot(shape: str, results: Results, path: Path) -> None:
-    curves = {
-        title: _levels(results[contender], ("streams_",))
-        for contender, title in _SERVERS.items()
-        if contender in results
-    }
-    card = results.get("bare", {}).get("card")
-    display.plot(curves, f"{shape.upper()} shape{f' on {card}' if card else ''}", path)
+def plot(figures: Mapping[str, Results], path: Path) -> None:
+    """A panel for each shape, with the speed of one stream against that of all together."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5 * len(figures), 4), layout="constrained")
+    [panels] = figure.subplots(1, len(figures), squeeze=False)
+    for axes, (shape, results) in zip(panels, figures.items(), strict=True):
+        for contender, title in _SERVERS.items():
+            rates = _rates_by_streams(results.get(contender, {}))
+            points = {streams: (rate, rate / streams) for streams, rate in rates.items()}
+            if points:
+                axes.plot(*zip(*points.values(), strict=True), marker="o", label=title)
+            for streams, point in points.items() if contender == "gateway" else ():
+                axes.annotate(str(streams), point, (5, 5), textcoords="offset points")
+        axes.set_title(f"{shape.upper()} shape")
+        axes.set(xlabel="Output tokens a second, of all streams", ylabel="Of each stream")
+        axes.set_xlim(left=0)
+        axes.set_ylim(bottom=0)
+        axes.grid(alpha=0.3)
+        axes.legend()
+    figure.savefig(path)
+
+
+def _rates_by_streams(own: Figures) -> dict[int, float]:
+    names = [name for name in own if name.startswith("streams_")]
+    return {int(name.removeprefix("streams_")): own[name]["tokens_per_second"] for name in names}
 
 
 def _levels(own: Figures, prefixes: tuple[str, ...]) -> list[Summary]:
