@@ -29,22 +29,28 @@ def log_mel(samples: Floats, filters: Floats, hop: int, least_frames: int) -> Fl
     samples = np.pad(samples, (0, padded_length - len(samples)))
     windows = sliding_window_view(np.pad(samples, size // 2, "reflect"), size)[::hop][:frames]
     hann = np.hanning(size + 1)[:-1]
-
-    # A filter spans only a few frequencies, so just those are summed. A matrix product would wake
-    # BLAS's threads, which spin on every core and slow the server down.
-    is_summed = filters.T != 0
-    is_summed[:, 0] |= ~is_summed.any(axis=1)
-    bins, frequencies = np.nonzero(is_summed)
-    weights = filters[frequencies, bins]
-    first_of_bin = np.flatnonzero(np.diff(bins, prepend=-1))
+    bands, weights = _bands(filters)
     logs = np.full((filters.shape[1], frames), _LOG_OF_SILENCE, np.float32)
 
     def transform(start: int) -> None:
         spectrum = np.fft.rfft(windows[start : start + _FRAMES_AT_ONCE] * hann)
-        power = spectrum.real**2 + spectrum.imag**2
-        mel = np.add.reduceat(power[:, frequencies] * weights, first_of_bin, axis=1)
-        logs[:, start : start + len(mel)] = np.log10(mel.clip(min=10.0**_LOG_OF_SILENCE)).T
+        power = np.ascontiguousarray((spectrum.real**2 + spectrum.imag**2).T, np.float32)
+        # A matrix product would wake BLAS's threads, which spin on every core and slow the server.
+        mel = np.einsum("bk,bkt->bt", weights, power[bands])
+        logs[:, start : start + len(spectrum)] = np.log10(mel.clip(min=10.0**_LOG_OF_SILENCE))
 
     list(_threads.map(transform, range(0, len(windows), _FRAMES_AT_ONCE)))
     features: Floats = (logs.clip(min=logs.max() - _DYNAMIC_RANGE) + 4) / 4
     return features
+
+
+def _bands(filters: Floats) -> tuple[NDArray[np.intp], Floats]:
+    """The few neighbouring frequencies that each filter spans, and its weights for them.
+
+    Both are `[mel bins, width]`. A narrower filter has weights of zero to spare.
+    """
+    is_spanned = filters.T != 0
+    width = is_spanned.sum(axis=1).max()
+    lowest = is_spanned.argmax(axis=1).clip(max=len(filters) - width)
+    bands = lowest[:, None] + np.arange(width)
+    return bands, np.take_along_axis(filters.T, bands, axis=1).astype(np.float32)
