@@ -88,7 +88,6 @@ def test_a_busy_port_is_named(checkpoint):
         (["no-such/model"], "no-such/model is not a folder, and the Hugging Face Hub did not"),
         (["./no/such/folder"], "is neither a checkpoint's folder nor a name"),
         (["--device=cuda"], "No NVIDIA GPU is visible. Use --device cpu"),
-        (["--device=cpu", "--dtype=fp16"], "--dtype can be fp32"),
         (["--tritonserver=/no/such/file"], "not an executable file"),
         (["--host=::1"], "--host '::1' is not an IPv4 address"),
         (["--name=a b"], "The name 'a b' will not do"),
@@ -101,6 +100,11 @@ def test_a_busy_port_is_named(checkpoint):
 def test_a_bad_set_up_gets_one_line_with_the_remedy(arguments, message):
     hidden = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     assert message in refusal("serve", *ANY_PORTS, *arguments, **hidden)
+
+
+def test_a_precision_that_the_cpu_lacks_gets_one_line(checkpoint):
+    line = refusal("serve", checkpoint, *ANY_PORTS, "--device=cpu", "--dtype=fp16")
+    assert "--dtype can be fp32" in line
 
 
 def test_a_limit_that_the_model_cannot_meet_gets_one_line(checkpoint):
