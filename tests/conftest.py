@@ -6,7 +6,7 @@ import pytest
 
 from genloop.device.driver import gpu_count
 from genloop.repository import source
-from tests.support import checkpoints
+from tests.support import checkpoints, hub
 from tests.support.hybrid import save_hybrid
 
 
@@ -73,4 +73,4 @@ def hybrid(tmp_path_factory):
 @pytest.fixture(scope="session")
 def smollm2(request):
     given = request.config.getoption("--smollm2")
-    return Path(given) if given else source.fetch(source.DEFAULT_MODEL)
+    return Path(given) if given else hub.download(source.DEFAULT_MODEL)

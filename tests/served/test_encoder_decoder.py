@@ -7,7 +7,7 @@ import pytest
 
 from genloop import Client
 from genloop.protocol.errors import InvalidRequestError
-from genloop.repository import source
+from tests.support import hub
 from tests.support.agreement import TEXT, check_near_ties_with_encoder, check_with_encoder
 from tests.support.seq2seq import Seq2SeqOracle, save_tiny_seq2seq
 from tests.support.serving import infer, logged_errors, serve
@@ -26,7 +26,7 @@ def tiny_seq2seq(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def flan_t5():
-    return source.fetch("google/flan-t5-small")
+    return hub.download("google/flan-t5-small", "google/flan-t5-base")
 
 
 @pytest.fixture(scope="module")
@@ -40,9 +40,12 @@ async def test_flan_t5(flan_server, flan_t5):
     await check_with_encoder(flan_server, flan_t5, TASKS[:2], max_tokens=16)
 
 
-def test_a_plain_request_gets_the_whole_answer_and_not_its_prompt(flan_server):
+def test_a_plain_request_gets_the_whole_answer_and_not_its_prompt(flan_server, flan_t5):
+    oracle = Seq2SeqOracle(flan_t5)
+    [tokens] = oracle.generate(TASKS[0], max_tokens=32)
+    answer = oracle.tokenizer.decode(tokens, skip_special_tokens=True)
     [response] = infer(flan_server, text_input=TASKS[0])
-    assert response == {"text_output": [b"Das Haus ist sch\xc3\xb6n."]}
+    assert response == {"text_output": [answer.encode()]}
 
 
 def test_streamed_beams(flan_server):
