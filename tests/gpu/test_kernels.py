@@ -1,4 +1,4 @@
-"""The fused kernels and the prefill kernels against their NumPy reference."""
+"""The fused kernels and the large-step kernels against their NumPy reference."""
 
 import ml_dtypes
 import numpy as np
@@ -7,7 +7,8 @@ import pytest
 from genloop.device.arrays import to_host
 from genloop.worker.kernels import reference
 from genloop.worker.kernels.fused import FusedDecoder
-from genloop.worker.kernels.prefill.decoder import PrefillDecoder
+from genloop.worker.kernels.large.batch import BatchDecoder
+from genloop.worker.kernels.large.prefill import PrefillDecoder
 from genloop.worker.runtime.spans import Spans
 from tests.support.decoders import ADAPTERS, CAPACITY, SHAPES, random_decoder
 
@@ -53,6 +54,10 @@ def fused(decoder, tensors, logits, gpu):
     return FusedDecoder(decoder, tensors, logits, CAPACITY, 64, gpu)
 
 
+def batch(decoder, tensors, logits, gpu):
+    return BatchDecoder(decoder, tensors, logits, CAPACITY, [24, 64], gpu)
+
+
 def prefill(decoder, tensors, logits, gpu):
     return PrefillDecoder(decoder, tensors, logits, CAPACITY, gpu)
 
@@ -84,8 +89,8 @@ def check_against_reference(gpu, shape, half, build, steps):
         got = to_host(logits)
         errors = np.linalg.norm(got[: len(expected)] - expected, axis=1)
         assert (errors < TOLERANCE[half] * np.linalg.norm(expected, axis=1)).all(), step
-        # The prefill kernels write one row even if none is wanted.
-        assert np.isnan(got[max(len(expected), build is prefill) :]).all()
+        if build is fused:  # The others may write rows that are not wanted.
+            assert np.isnan(got[len(expected) :]).all()
         for name in caches:
             written = to_host(on_gpu[name]).view(half).astype(np.float32)
             wanted = tensors[name].astype(np.float32)
@@ -102,3 +107,10 @@ def test_logits_and_cache_equal_the_reference(cuda, name, half):
 @pytest.mark.parametrize("name", PLAIN_SHAPES)
 def test_prefill_equals_the_reference(cuda, name, half):
     check_against_reference(cuda, SHAPES[name], half, prefill, PREFILL_STEPS)
+
+
+@pytest.mark.parametrize("half", TOLERANCE)
+@pytest.mark.parametrize("name", PLAIN_SHAPES)
+def test_a_padded_batch_equals_the_reference(cuda, name, half):
+    # The largest step comes first, so that the padding of the others has stale rows.
+    check_against_reference(cuda, SHAPES[name], half, batch, STEPS[::-1])

@@ -34,7 +34,8 @@ class Stepper:
         )
         random = np.random.default_rng(0)
         self.texts = [random.integers(VOCABULARY, size=length).tolist() for length in lengths]
-        self.blocks = random.permutation(self.host.capacity.blocks).reshape(6, -1).tolist()
+        blocks = random.permutation(self.host.capacity.blocks)
+        self.blocks = blocks.reshape(limits.max_streams, -1).tolist()
         self.oracle = Oracle(original or checkpoint)
         self._tolerance = TOLERANCE[precision] + TOLERANCE.get(quantization, 0)
 
@@ -113,15 +114,27 @@ def test_the_fused_kernels_run_gemma3(tmp_path, caplog):
 
 @gpu
 @pytest.mark.parametrize("half", ["fp16", "bf16"])
-def test_the_prefill_kernels_are_used_and_share_the_cache(tiny, caplog, monkeypatch, half):
+def test_the_large_step_kernels_run_prompts_and_share_the_cache(tiny, caplog, monkeypatch, half):
     # They are otherwise kept for much larger models.
-    monkeypatch.setattr("genloop.worker.kernels.prefill.decoder._LEAST_PRODUCTS", 0)
+    monkeypatch.setattr("genloop.worker.kernels.large.prefill._LEAST_PRODUCTS", 0)
     caplog.set_level("INFO", "genloop")
     stepper = Stepper(tiny("qwen3"), half, [600, 9])
-    assert "The prefill kernels run steps" in caplog.text
+    assert "The large-step kernels run prompts" in caplog.text
     stepper.check((1, 0, 8, 1), (0, 0, 300, 0))
     stepper.check((1, 8, 1, 1), (0, 300, 290, 2))
     stepper.check((0, 590, 1, 1))
+
+
+@gpu
+@pytest.mark.parametrize("half", ["fp16", "bf16"])
+def test_the_large_step_kernels_run_batches_and_share_the_cache(tiny, caplog, half):
+    caplog.set_level("INFO", "genloop")
+    stepper = Stepper(tiny("qwen3"), half, [600] * 6, max_streams=24)
+    assert "The large-step kernels run batches of up to 128 tokens" in caplog.text
+    stepper.check((0, 0, 500, 1))
+    stepper.check((0, 500, 16, 1), *((text, 0, 13, 2) for text in range(1, 6)))
+    stepper.check((0, 516, 1, 1), *((text, 13, 16, 16) for text in range(1, 6)))
+    stepper.check((3, 29, 1, 1))
 
 
 @gpu

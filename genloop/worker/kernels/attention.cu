@@ -9,6 +9,9 @@
 //
 // The keys of the token's own span are not in the cache yet. The first split computes them for itself,
 // as one more tile. So a draft sees the drafts before it, and a span has at most 16 tokens.
+//
+// In a LARGE_STEP the products on either side are cuBLAS's. The input is then in half precision and
+// lacks its bias, and the output is plain rows.
 
 constexpr int THREADS = WARPS * WARP;
 constexpr int TILE = 16;
@@ -143,11 +146,16 @@ struct Rotation {
   }
 };
 
+__device__ float load_qkv(const void* qkv, const Half* bias, int token, int column) {
+  if (!LARGE_STEP) return ((const float*)qkv)[token * QKV_WIDTH + column];
+  return widen(((const Half*)qkv)[token * QKV_WIDTH + column]) + (bias ? widen(bias[column]) : 0);
+}
+
 // `window` is how many positions a token sees, its own included. `arrivals` is all zero between launches.
-extern "C" __global__ __launch_bounds__(THREADS, 2) void attention(
-    const float* qkv, Half* key_cache, Half* value_cache, const Place* places, const Half* cos, const Half* sin,
-    const Half* query_gain, const Half* key_gain, int window, float4* split_results, int* arrivals,
-    Half* staged_values, int next_weights_per_load) {
+extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void attention(
+    const void* qkv, const Half* bias, Half* key_cache, Half* value_cache, const Half* cos, const Half* sin,
+    const Half* query_gain, const Half* key_gain, int window, const Place* places, float4* split_results,
+    int* arrivals, Half* attended, int next_weights_per_load) {
   __shared__ __align__(16) Half queries[BLOCK_HEADS][HEAD_SIZE], new_keys[TILE][HEAD_SIZE], new_values[TILE][HEAD_SIZE];
   __shared__ float warp_weighted[WARPS][BLOCK_HEADS][HEAD_SIZE], warp_best[WARPS][8], warp_mass[WARPS][8];
   __shared__ bool is_last_to_finish;
@@ -158,6 +166,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attention(
   const int first_head = kv_head * GROUP_HEADS + heads_before, heads = min(8, GROUP_HEADS - heads_before);
   const Place& place = places[token];
   const int position = place.position, span_start = place.span_start;
+  if (LARGE_STEP && position < 0) return;  // It only pads the batch.
 
   const int first_seen = max(0, position + 1 - window);
   const int first_tile = min(first_seen, span_start) / TILE, tiles = (span_start + TILE - 1) / TILE - first_tile;
@@ -197,13 +206,13 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attention(
   for (int vector = warp; vector < vectors; vector += WARPS) {
     const int at = position_of(vector);
     const int head = vector < heads ? first_head + vector : HEADS + is_value(vector) * KV_HEADS + kv_head;
-    const float* source = qkv + (token + at - position) * QKV_WIDTH + head * HEAD_SIZE;
+    const auto source = [&](int channel) { return load_qkv(qkv, bias, token + at - position, head * HEAD_SIZE + channel); };
     float turned[PER_LANE], squares = 0;
 #pragma unroll
     for (int i = 0; i < PER_LANE; ++i) {
       const int channel = min(i * WARP + lane, HEAD_SIZE - 1);
-      const float value = source[channel];
-      turned[i] = value * rotation.own[i] + source[Rotation::partner(channel)] * rotation.other[i];
+      const float value = source(channel);
+      turned[i] = value * rotation.own[i] + source(Rotation::partner(channel)) * rotation.other[i];
       if (i * WARP + lane < HEAD_SIZE) squares += value * value;
     }
     const float scale = gain_of(vector) ? rsqrtf(lane_sum(squares) / HEAD_SIZE + QK_EPSILON) : 1;
@@ -249,7 +258,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attention(
   }
   __syncthreads();
 
-  const Staged staged{staged_values, next_weights_per_load};
+  const auto store = [&](int output, const Partial& whole) {
+    const int column = first_head * HEAD_SIZE + output;
+    if (LARGE_STEP) attended[token * HEADS * HEAD_SIZE + column] = narrow(whole.weighted / whole.mass);
+    else Staged{attended, next_weights_per_load}.store(token, column, whole.weighted / whole.mass);
+  };
   const int group = token * gridDim.y + blockIdx.y;
   const auto result_of = [&](int split, int output) {
     return &split_results[(group * gridDim.x + split) * BLOCK_HEADS * HEAD_SIZE + output];
@@ -265,7 +278,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attention(
       partial.mass += share * warp_mass[i][head];
       partial.weighted += share * warp_weighted[i][head][output % HEAD_SIZE];
     }
-    if (splits == 1) staged.store(token, first_head * HEAD_SIZE + output, partial.weighted / partial.mass);
+    if (splits == 1) store(output, partial);
     else *result_of(split, output) = {partial.best, partial.mass, partial.weighted, 0};
   }
   if (splits == 1) return;
@@ -286,6 +299,6 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void attention(
       const float4 other = __ldcg(result_of(i, output));
       partial.merge(other.x, other.y, other.z);
     }
-    staged.store(token, first_head * HEAD_SIZE + output, partial.weighted / partial.mass);
+    store(output, partial);
   }
 }

@@ -8,9 +8,10 @@ import numpy as np
 
 from genloop.device.base import Array, Device
 from genloop.protocol.limits import Capacity
+from genloop.worker.kernels import attention
 from genloop.worker.kernels.decoder import BITS, Activation, Decoder, Layer, Linear, Lora
-from genloop.worker.kernels.source import kernel_source
-from genloop.worker.kernels.tiling import WARP, choose_tiling
+from genloop.worker.kernels.source import decoder_macros, kernel_source
+from genloop.worker.kernels.tiling import choose_tiling
 
 Ending = Literal["QKV", "GATED", "RESIDUAL", "UPDATE", "LOGITS"]
 Staged = tuple[Array | None, int]
@@ -21,8 +22,6 @@ PLACE_FIELDS = 4
 _EMBED_THREADS = 256
 _POST_NORM_THREADS = 512
 _LORA_THREADS = 512
-_MAX_SPLITS = 16
-_NO_WINDOW = 2**30
 
 
 class Launch(NamedTuple):
@@ -187,32 +186,18 @@ class StepLaunches:
 
     def _attention(self, tokens: int, layer: Layer) -> Launch:
         sizes = layer.attention
-        # A larger head needs twice the registers. And merging splits takes a few microseconds, so
-        # each must have enough of the context's tiles.
-        warps, split_tiles = (8, 16) if sizes.head_size <= 128 else (4, 4)
-        source = self._source(
-            "attention",
-            WARPS=warps,
-            SPLIT_TILES=split_tiles,
-            BLOCK_SIZE=self._block_size,
-            HEADS=sizes.heads,
-            KV_HEADS=sizes.kv_heads,
-            HEAD_SIZE=sizes.head_size,
-            ROTARY_SIZE=sizes.rotary_size,
-            SCALE=f"float({sizes.scale!r})",
-            QK_EPSILON=f"float({sizes.qk_epsilon!r})",
-        )
-        groups = sizes.kv_heads * -(-sizes.heads // sizes.kv_heads // 8)
-        # As many splits as fill the GPU once, at two blocks for each multiprocessor.
-        splits = min(max(2 * self._multiprocessors // (groups * tokens), 1), _MAX_SPLITS)
+        tiling = attention.choose_tiling(sizes, is_large_step=False)
+        source = self._source("attention", **attention.macros(sizes, self._block_size, tiling))
+        groups = attention.head_groups(sizes)
+        # As many splits as fill the GPU once.
+        places = tiling.blocks_per_sm * self._multiprocessors
+        splits = min(max(places // (groups * tokens), 1), attention.MAX_SPLITS)
         arguments = (
-            *(self._qkv, *self._named(layer.key_cache, layer.value_cache), self._places),
-            *self._named(layer.cos, layer.sin, layer.query_gain, layer.key_gain),
-            *(layer.window or _NO_WINDOW, self._split_results, self._arrivals),
+            *(self._qkv, *attention.layer_arguments(layer, self._tensors), self._places),
+            *(self._split_results, self._arrivals),
             *self._input_of(layer.attention_out, "RESIDUAL"),
         )
-        grid = (splits, groups, tokens)
-        return Launch("attention", source, grid, WARP * warps, 0, arguments)
+        return Launch("attention", source, (splits, groups, tokens), tiling.threads, 0, arguments)
 
     def _input_of(self, linear: Linear, ending: Ending) -> Staged:
         per_load = linear.weights_per_load
@@ -230,12 +215,6 @@ class StepLaunches:
         return [self._tensors[name] for name in names]
 
     def _source(self, *files: str, **macros: object) -> str:
-        return kernel_source(
-            ("activations", *files),
-            BF16=int(self._decoder.is_bf16),
-            TOKENS=self._max_tokens,
-            HIDDEN=self._decoder.hidden,
-            EPSILON=f"float({self._decoder.epsilon!r})",
-            MAX_BLOCKS=self._max_blocks,
-            **macros,
-        )
+        sizes = {"TOKENS": self._max_tokens, "MAX_BLOCKS": self._max_blocks}
+        shared = decoder_macros(self._decoder) | sizes
+        return kernel_source(("activations", *files), **shared, **macros)

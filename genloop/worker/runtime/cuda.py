@@ -1,7 +1,7 @@
 """The step graph on a GPU, with its paged cache.
 
-A step runs in the fused kernels if they cover it, else under one of ONNX Runtime's CUDA graphs if
-it has few tokens. A larger one runs in the prefill kernels if they cover it, and else node by node.
+genloop's kernels run the steps that they cover: small ones, large batches and long prompts. ONNX
+Runtime runs the rest, under one of its CUDA graphs if there are few tokens, and else node by node.
 """
 
 import bisect
@@ -23,10 +23,11 @@ from genloop.protocol.limits import Capacity, Limits
 from genloop.protocol.manifest import StepManifest
 from genloop.worker.kernels.decoder import Decoder
 from genloop.worker.kernels.fused import FusedDecoder, worthwhile_tokens
-from genloop.worker.kernels.prefill.decoder import PrefillDecoder, fewest_tokens
+from genloop.worker.kernels.large.batch import BatchDecoder
+from genloop.worker.kernels.large.prefill import PrefillDecoder, fewest_tokens
 from genloop.worker.runtime import sizing
 from genloop.worker.runtime.cache import CacheMemory
-from genloop.worker.runtime.kernel_choice import checked_kernels, checked_prefill, find_covered
+from genloop.worker.runtime.kernel_choice import KernelChecker, find_covered
 from genloop.worker.runtime.layout import SHORT_CONTEXT, Layout, by_span, by_token, length_bounds
 from genloop.worker.runtime.session import (
     NO_GRAPH,
@@ -120,6 +121,7 @@ class CudaRuntime:
         self._graphs: dict[tuple[int, int], _Run] = {}
         self._capture_graphs()
         self.fused: FusedDecoder | None = None
+        self.batch: BatchDecoder | None = None
         self.prefill: PrefillDecoder | None = None
         if covered:
             self._load_kernels(covered.decoder)
@@ -133,6 +135,8 @@ class CudaRuntime:
     def step(self, input_ids: Array, spans: Spans) -> Array:
         if self.fused and self.fused.covers(spans):
             return self.fused.run(input_ids, spans)
+        if self.batch and self.batch.covers(spans) and self._suits_a_graph(spans):
+            return self.batch.run(input_ids, spans)
         decoding = self._decoding_to_run_apart(spans)
         if decoding:
             # Copied, because the second pass writes to the same buffer.
@@ -202,10 +206,15 @@ class CudaRuntime:
         caches = {cache.name: array for cache, array in self._cache.arrays.items()}
         shared = (decoder, self._weights.arrays | caches, self._logits, self.capacity)
         tokens = min(worthwhile_tokens(decoder), self.capacity.rows)
-        check = (self.step_in_onnx_runtime, self.capacity, decoder.is_bf16)
-        self.fused = checked_kernels(lambda: FusedDecoder(*shared, tokens, self._device), *check)
-        if decoder.has_plain_weights and fewest_tokens(decoder) <= self.capacity.prefill_tokens:
-            self.prefill = checked_prefill(lambda: PrefillDecoder(*shared, self._device), *check)
+        checker = KernelChecker(self.step_in_onnx_runtime, self.capacity, decoder.is_bf16)
+        self.fused = checker.fused(lambda: FusedDecoder(*shared, tokens, self._device))
+        if not decoder.has_plain_weights:
+            return
+        sizes = [size for size in self._batch_sizes if size > tokens]
+        if sizes:
+            self.batch = checker.batch(lambda: BatchDecoder(*shared, sizes, self._device))
+        if fewest_tokens(decoder) <= self.capacity.prefill_tokens:
+            self.prefill = checker.prefill(lambda: PrefillDecoder(*shared, self._device))
 
     def _run(self, run: _Run, layout: Layout) -> None:
         self._device.write(run.layout, np.concatenate(list(layout.values()), axis=None))

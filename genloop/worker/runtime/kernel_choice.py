@@ -2,7 +2,6 @@
 
 import importlib.util
 import logging
-import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -15,7 +14,8 @@ from genloop.device.capability import AMPERE
 from genloop.protocol.limits import Capacity, Limits
 from genloop.worker.kernels.decoder import Decoder, NotCoveredError
 from genloop.worker.kernels.fused import BATCH_SIZES, FusedDecoder
-from genloop.worker.kernels.prefill.decoder import PrefillDecoder
+from genloop.worker.kernels.large.batch import BatchDecoder
+from genloop.worker.kernels.large.prefill import PrefillDecoder
 from genloop.worker.runtime.spans import Spans
 
 if TYPE_CHECKING:
@@ -55,59 +55,57 @@ def find_covered(graph: Path, limits: Limits, compute_capability: int) -> Covere
         return None
 
 
-def checked_kernels(
-    compile_kernels: Callable[[], FusedDecoder], run_graph: Step, capacity: Capacity, is_bf16: bool
-) -> FusedDecoder | None:
-    """The fused kernels, if they compile and give the graph's logits. This writes to the cache."""
+class KernelChecker:
+    """Each method returns a set of kernels, if they compile and give the graph's logits.
 
-    def largest_error(fused: FusedDecoder) -> float:
-        # After the prompt, they run its last two tokens again, in a batch of each compiled size.
-        prompt = _RandomPrompt(run_graph, capacity)
-        sizes = {2, *(min(size, fused.max_tokens) for size in BATCH_SIZES)}
-        return float(np.max([prompt.error(fused.run, size // 2, tokens=2) for size in sizes]))
+    The checks write to the cache.
+    """
 
-    fused, error = _checked("fused", compile_kernels, largest_error, is_bf16)
-    if fused:
-        message = f"The fused kernels run steps of up to {fused.max_tokens} tokens."
-        log.info("%s Their logits are within %.2f%% of ONNX Runtime's.", message, 100 * error)
-    return fused
+    def __init__(self, run_graph: Step, capacity: Capacity, is_bf16: bool) -> None:
+        self._prompt = _RandomPrompt(run_graph, capacity)
+        self._tolerance = _TOLERANCE[is_bf16]
 
+    def fused(self, compile_kernels: Callable[[], FusedDecoder]) -> FusedDecoder | None:
+        def check(fused: FusedDecoder) -> tuple[str, float]:
+            sizes = {2, *(min(size, fused.max_tokens) for size in BATCH_SIZES)}
+            error = self._prompt.error_in_batches(fused.run, sizes)
+            return f"steps of up to {fused.max_tokens} tokens", error
 
-def checked_prefill(
-    compile_kernels: Callable[[], PrefillDecoder],
-    run_graph: Step,
-    capacity: Capacity,
-    is_bf16: bool,
-) -> PrefillDecoder | None:
-    """The same for the prefill kernels."""
+        return self._checked("fused", compile_kernels, check)
 
-    def largest_error(prefill: PrefillDecoder) -> float:
-        prompt = _RandomPrompt(run_graph, capacity)
-        return prompt.error(prefill.run, rows=1, tokens=prompt.length)
+    def batch(self, compile_kernels: Callable[[], BatchDecoder]) -> BatchDecoder | None:
+        def check(batch: BatchDecoder) -> tuple[str, float]:
+            error = self._prompt.error_in_batches(batch.run, {batch.sizes[0], batch.sizes[-1]})
+            return f"batches of up to {batch.sizes[-1]} tokens", error
 
-    prefill, error = _checked("prefill", compile_kernels, largest_error, is_bf16)
-    if prefill:
-        message = f"The prefill kernels run steps of {prefill.min_tokens} tokens or more."
-        log.info("%s Their logits are within %.2f%% of ONNX Runtime's.", message, 100 * error)
-    return prefill
+        return self._checked("large-step", compile_kernels, check)
 
+    def prefill(self, compile_kernels: Callable[[], PrefillDecoder]) -> PrefillDecoder | None:
+        def check(prefill: PrefillDecoder) -> tuple[str, float]:
+            error = self._prompt.error(prefill.run, rows=1, tokens=self._prompt.length)
+            return f"prompts in steps of {prefill.min_tokens} tokens or more", error
 
-def _checked(
-    kind: str,
-    compile_kernels: Callable[[], Kernels],
-    largest_error: Callable[[Kernels], float],
-    is_bf16: bool,
-) -> tuple[Kernels | None, float]:
-    try:
-        kernels = compile_kernels()
-        error = largest_error(kernels)
-        if error <= _TOLERANCE[is_bf16]:
-            return kernels, error
-        reason = f"their logits differ from its own by {error:.1%}"
-    except Exception as failure:  # CuPy's and the driver's errors share no narrower base.
-        reason = f"they failed: {failure}"
-    log.warning("ONNX Runtime runs the steps of the %s kernels, as %s.", kind, reason)
-    return None, math.inf
+        return self._checked("large-step", compile_kernels, check)
+
+    def _checked(
+        self,
+        kind: str,
+        compile_kernels: Callable[[], Kernels],
+        check: Callable[[Kernels], tuple[str, float]],
+    ) -> Kernels | None:
+        """`check` says which steps the kernels run, and how far their logits are off."""
+        try:
+            kernels = compile_kernels()
+            steps, error = check(kernels)
+            if error <= self._tolerance:
+                message = "The %s kernels run %s. Their logits are within %.2f%% of ONNX Runtime's."
+                log.info(message, kind, steps, 100 * error)
+                return kernels
+            reason = f"in {steps} their logits differ from its own by {error:.1%}"
+        except Exception as failure:  # CuPy's and the driver's errors share no narrower base.
+            reason = f"they failed: {failure}"
+        log.warning("ONNX Runtime runs steps in place of the %s kernels, as %s.", kind, reason)
+        return None
 
 
 class _RandomPrompt:
@@ -125,6 +123,10 @@ class _RandomPrompt:
         """How far `step` is from the graph when each of `rows` spans has the last `tokens`."""
         logits = to_host(self._run(step, rows, tokens)).reshape(rows, 2, -1)
         return float(((logits - self._expected).std(axis=2) / self._expected.std(axis=1)).max())
+
+    def error_in_batches(self, step: Step, sizes: set[int]) -> float:
+        """The largest error when the last two tokens run again, in batches of these sizes."""
+        return float(np.max([self.error(step, size // 2, tokens=2) for size in sizes]))
 
     def _run(self, step: Step, rows: int, tokens: int) -> Array:
         columns = np.array([[self.length - tokens], [tokens], [2], [self._last_adapter]], np.int32)

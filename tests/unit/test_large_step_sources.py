@@ -1,4 +1,4 @@
-"""What can be checked of the prefill kernels without a GPU."""
+"""What can be checked of the large-step kernels without a GPU."""
 
 import shutil
 import subprocess
@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from genloop.worker.kernels.prefill.sources import layer_sources
+from genloop.worker.kernels.large.sources import attention_source, forward_sources, rotation_source
 from tests.support.decoders import SHAPES, random_decoder
 
 
@@ -17,7 +17,12 @@ from tests.support.decoders import SHAPES, random_decoder
 )
 def test_they_compile(tmp_path, shape, half):
     decoder, _ = random_decoder(SHAPES[shape], half, layers=1)
-    for name, source in layer_sources(decoder, decoder.layers[0]).items():
+    sizes = decoder.layers[0].attention
+    sources = forward_sources(decoder) | {
+        "rotate_and_cache": rotation_source(decoder, sizes),
+        "attention": attention_source(decoder, sizes, block_size=256, max_blocks=9),
+    }
+    for name, source in sources.items():
         (tmp_path / "kernel.cu").write_text(source)
         command = ["nvcc", "-std=c++17", "-arch=sm_80", "-ptx", "kernel.cu"]
         subprocess.run(command, cwd=tmp_path, check=True)

@@ -45,10 +45,9 @@ class PagedAttention:
         )
         self._binding = self._session.io_binding()
         self._options = run_options(NO_GRAPH)
+        self._query_shape = (0, 0)
 
-    def begin_step(
-        self, layout: Layout, on_device: dict[str, Array], queries: Array, attended: Array
-    ) -> None:
+    def begin_step(self, layout: Layout, on_device: dict[str, Array], queries: Array) -> None:
         """Bind what all the layers share."""
         binding, sizes = self._binding, self._sizes
         for name in _LAYOUT:
@@ -58,19 +57,19 @@ class PagedAttention:
         binding.bind_cpu_input("length_bounds", length_bounds(layout, context))
         place = ("cuda", self._gpu, self._half)
         tokens = len(layout["positions"])
-        query_shape = (tokens, sizes.heads * sizes.head_size)
-        binding.bind_input("queries", *place, query_shape, queries.data.ptr)
-        binding.bind_output("attended", *place, query_shape, attended.data.ptr)
+        self._query_shape = (tokens, sizes.heads * sizes.head_size)
+        binding.bind_input("queries", *place, self._query_shape, queries.data.ptr)
         # The operator wants new keys and values, but stores none of a token whose slot is -1.
         key_shape = (tokens, sizes.kv_heads * sizes.head_size)
         binding.bind_input("unused", *place, key_shape, queries.data.ptr)
 
-    def __call__(self, key_cache: Array, value_cache: Array) -> None:
-        blocks = key_cache.nbytes // (2 * math.prod(self._block_shape))
-        place = ("cuda", self._gpu, self._half, (blocks, *self._block_shape))
+    def __call__(self, key_cache: Array, value_cache: Array, attended: Array) -> None:
+        place = ("cuda", self._gpu, self._half)
+        shape = (key_cache.nbytes // (2 * math.prod(self._block_shape)), *self._block_shape)
+        self._binding.bind_output("attended", *place, self._query_shape, attended.data.ptr)
         for name, cache in zip(_CACHES, (key_cache, value_cache), strict=True):
-            self._binding.bind_input(name, *place, cache.data.ptr)
-            self._binding.bind_output(f"same_{name}", *place, cache.data.ptr)
+            self._binding.bind_input(name, *place, shape, cache.data.ptr)
+            self._binding.bind_output(f"same_{name}", *place, shape, cache.data.ptr)
         self._session.run_with_iobinding(self._binding, self._options)
 
 

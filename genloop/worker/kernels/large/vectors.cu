@@ -1,4 +1,4 @@
-// The kernels between a prefill step's products are bound by memory. They reach its full bandwidth only
+// The kernels between a large step's products are bound by memory. They reach its full bandwidth only
 // if a thread moves 16 bytes at a time, so each thread works on eight neighbouring channels.
 
 constexpr int THREADS = 256;
@@ -46,4 +46,10 @@ __device__ Vector load_with_bias(const Half* row, const Half* bias, int column) 
   Vector vector = Vector::load(row + column);
   if (bias) vector.add(Vector::load(bias + column));
   return vector;
+}
+
+// These kernels have nothing to load ahead. Starting early only hides the time that a launch takes.
+__device__ void take_turn() {
+  let_next_kernel_start();
+  wait_for_earlier_kernels();
 }

@@ -1,0 +1,105 @@
+"""Runs a step that has long spans. ONNX Runtime's PagedAttention attends."""
+
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from genloop.device.base import Array
+from genloop.device.kernel_call import KernelCall
+from genloop.protocol.limits import Capacity
+from genloop.worker.kernels.decoder import Decoder, Layer
+from genloop.worker.kernels.large.forward import Forward
+from genloop.worker.kernels.large.sources import THREADS, head_lanes, rotation_source, row_grid
+from genloop.worker.runtime.layout import Layout, by_span
+from genloop.worker.runtime.spans import Spans
+
+if TYPE_CHECKING:
+    from genloop.device.cuda import CudaDevice
+
+_LEAST_PRODUCTS = 6 * 10**10
+"""A layer of this many multiplications keeps the GPU busy while Python launches the next."""
+
+
+def fewest_tokens(decoder: Decoder) -> int:
+    """The smallest step that these kernels run faster than ONNX Runtime does."""
+    weights = sum(linear.inputs * linear.outputs for linear in decoder.layers[0].linears)
+    return _LEAST_PRODUCTS // weights
+
+
+class PrefillDecoder:
+    """Prompts have every length, so the kernels are launched one by one."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        tensors: Mapping[str, Array],
+        logits: Array,
+        capacity: Capacity,
+        device: "CudaDevice",
+    ) -> None:
+        """`tensors` has the weights and the caches by name. Every step writes to `logits`."""
+        from genloop.worker.kernels.large.paged_attention import PagedAttention  # It imports onnx.
+
+        self._tensors: Mapping[str, Array | None] = {"": None, **tensors}
+        self._logits = logits
+        self._device = device
+        self._block_size = capacity.block_size
+        self.min_tokens = fewest_tokens(decoder)
+        self._max_tokens = capacity.prefill_tokens + capacity.rows
+        widest = max(layer.attention_out.inputs for layer in decoder.layers)
+        self._queries = device.empty((self._max_tokens * widest,), np.uint16)
+        self._rotations = {
+            sizes: device.compile(rotation_source(decoder, sizes), "rotate_and_cache")
+            for sizes in {layer.attention for layer in decoder.layers}
+        }
+        self._attentions = {
+            kind: PagedAttention(*kind, capacity.block_size, decoder.is_bf16, device)
+            for kind in {(layer.attention, layer.window) for layer in decoder.layers}
+        }
+        self._forward = Forward(decoder, tensors, logits, self._max_tokens, device)
+
+    def covers(self, spans: Spans) -> bool:
+        is_in_range = self.min_tokens <= spans.tokens.sum() <= self._max_tokens
+        return bool(is_in_range and spans.logits.sum() <= len(self._logits))
+
+    def run(self, ids: Array, spans: Spans) -> Array:
+        """Queue the step, and return its logits."""
+        layout = self._layout(spans)
+        on_device = self._upload(layout)
+        for attention in self._attentions.values():
+            attention.begin_step(layout, on_device, self._queries)
+        attend = functools.partial(self._attend, on_device)
+        self._forward(self._device.adopt(ids), on_device["logit_rows"], attend)
+        return self._logits[: spans.logits.sum()]
+
+    def _layout(self, spans: Spans) -> Layout:
+        layout = by_span(spans, spare_block=0)  # No block past a span's end is read.
+        span_of_token = np.arange(len(spans.tokens)).repeat(spans.tokens)
+        block, place = np.divmod(layout["positions"], self._block_size)
+        layout["slots"] = spans.blocks[span_of_token, block] * self._block_size + place
+        layout["no_slots"] = np.full_like(place, -1)
+        return layout
+
+    def _upload(self, layout: Layout) -> dict[str, Array]:
+        """Copy all the arrays to the device at once."""
+        joined = self._device.adopt(np.concatenate(list(layout.values()), None, dtype=np.int32))
+        ends = np.cumsum([array.size for array in layout.values()]).tolist()
+        return {
+            name: joined[end - array.size : end].reshape(array.shape)
+            for (name, array), end in zip(layout.items(), ends, strict=True)
+        }
+
+    def _attend(self, layout: dict[str, Array], layer: Layer, qkv: Array, attended: Array) -> None:
+        sizes, tensors = layer.attention, self._tensors
+        caches = tensors[layer.key_cache], tensors[layer.value_cache]
+        names = (layer.qkv.bias, layer.query_gain, layer.key_gain, layer.cos, layer.sin)
+        arguments = (
+            *(qkv, *(tensors[name] for name in names)),
+            *(layout["positions"], layout["slots"], self._queries, *caches),
+        )
+        threads = (sizes.heads + 2 * sizes.kv_heads) * head_lanes(sizes.head_size)
+        grid = row_grid(len(layout["positions"]), threads)
+        self._device.launch(KernelCall(self._rotations[sizes], grid, THREADS, 0, arguments))
+        self._attentions[sizes, layer.window](*caches, attended)

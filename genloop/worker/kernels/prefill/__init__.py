@@ -1,1 +1,0 @@
-"""The forward pass for steps of many tokens, which are mostly prompts."""
