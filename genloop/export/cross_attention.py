@@ -56,7 +56,7 @@ class EncoderAttention(Attention):
     def attend(self, qkv: list[ir.Value]) -> ir.Value:
         graph = self._graph
         rows = [_rows(graph, x, self._batch_and_tokens) for x in qkv]
-        return _attend(graph, self._decoder, rows, self._bias)
+        return _attend(graph, self._decoder, rows, self._bias)[0]
 
     def give_to_decoder(
         self, layer: int, key_and_value: list[ir.Value], heads: int, size: int
@@ -93,14 +93,16 @@ class DecoderAttention(StandardAttention):
         sinks: ir.Value | None = None,
     ) -> ir.Value:
         assert not any([qk_norms, sinks, spec.rotary, spec.window])
-        graph, batch_and_tokens = self._graph, self._batch_and_tokens
-        query, *new = self.split(spec, qkv)
-        key, value = (_heads(graph, x, batch_and_tokens, spec.heads) for x in new)
-        operands = [
-            _rows(graph, query, batch_and_tokens),
-            *self._extend_cache(spec.layer, key, value),
-        ]
-        return _attend(graph, self._decoder, operands, self._bias)
+        graph, decoder = self._graph, self._decoder
+        rows = [_rows(graph, x, self._batch_and_tokens) for x in self.split(spec, qkv)]
+        names = [f"{spec.layer}.decoder.{part}" for part in _PARTS]
+        shape = _shape(decoder.heads, decoder.head_size, "past")
+        pasts = [graph.input(f"past_key_values.{name}", shape, graph.float_type) for name in names]
+        attended, *presents = _attend(graph, decoder, rows, self._bias, pasts)
+        shape = _shape(decoder.heads, decoder.head_size, "past + tokens")
+        for name, present in zip(names, presents, strict=True):
+            graph.output(f"present.{name}", present, shape, graph.float_type)
+        return attended
 
     def cross(self, layer: int, query: ir.Value, is_padded: bool = True) -> ir.Value:
         """Unless `is_padded`, every row has the same number of encoder tokens."""
@@ -111,7 +113,7 @@ class DecoderAttention(StandardAttention):
             for part in _PARTS
         )
         operands = [_rows(graph, query, self._batch_and_tokens), key, value]
-        return _attend(graph, decoder, operands, self._encoder_padding if is_padded else None)
+        return _attend(graph, decoder, operands, self._encoder_padding if is_padded else None)[0]
 
     @cached_property
     def _encoder_padding(self) -> ir.Value:
@@ -119,8 +121,8 @@ class DecoderAttention(StandardAttention):
         return _padding_bias(self._graph, mask, self._batch_and_tokens)
 
 
-def _shape(heads: int, size: int) -> Shape:
-    return ["batch", heads, "source", size]
+def _shape(heads: int, size: int, tokens: str = "source") -> Shape:
+    return ["batch", heads, tokens, size]
 
 
 def _heads(graph: Builder, x: ir.Value, batch_and_tokens: ir.Value, heads: int) -> ir.Value:
@@ -146,16 +148,24 @@ def _padding_bias(graph: Builder, mask: ir.Value, batch_and_tokens: ir.Value) ->
     return op("Expand", _mask_as_bias(graph, visible), op("Concat", tokens, integers(1), axis=0))
 
 
-def _attend(graph: Builder, half: Decoder, qkv: list[ir.Value], bias: ir.Value | None) -> ir.Value:
+def _attend(
+    graph: Builder,
+    half: Decoder,
+    qkv: list[ir.Value],
+    bias: ir.Value | None,
+    pasts: Sequence[ir.Value] = (),
+) -> list[ir.Value]:
     """The query is `_rows`, and the key and the value are either that or `_heads`.
 
-    `bias` is added to the scores. The result is packed tokens.
+    `bias` is added to the scores. The result is packed tokens, and a present for each past.
     """
-    attended = graph.op(
+    attended, *presents = graph.ops(
+        1 + len(pasts),
         "MultiHeadAttention",
-        *(*qkv, None, None, bias),
+        *(*qkv, None, None, bias, *pasts),
         domain=CONTRIB,
         num_heads=half.heads,
         scale=half.attention_scale or half.head_size**-0.5,
     )
-    return graph.op("Reshape", attended, graph.integers(-1, half.heads * half.head_size))
+    packed = graph.op("Reshape", attended, graph.integers(-1, half.heads * half.head_size))
+    return [packed, *presents]

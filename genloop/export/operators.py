@@ -18,11 +18,15 @@ class Operators:
         """`tensors` is the gain, and for a layer norm the bias."""
         raise NotImplementedError
 
+    def add(self, x: ir.Value, residual: ir.Value, bias: ir.Value | None) -> ir.Value:
+        op = self._graph.op
+        return op("Add", x if bias is None else op("Add", x, bias), residual)
+
     def add_and_norm(
-        self, x: ir.Value, residual: ir.Value, tensors: Sequence[ir.Value]
+        self, x: ir.Value, residual: ir.Value, tensors: Sequence[ir.Value], bias: ir.Value | None
     ) -> tuple[ir.Value, ir.Value]:
-        """The normalized sum, and the sum itself."""
-        total = self._graph.op("Add", x, residual)
+        """The normalized sum of `x`, `residual` and any `bias`, and the sum itself."""
+        total = self.add(x, residual, bias)
         return self.norm(total, tensors), total
 
     def activate(self, x: ir.Value) -> ir.Value:
@@ -52,9 +56,10 @@ class FusedOperators(Operators):
         return self._graph.op(self._norm_kind, x, *tensors, epsilon=self._decoder.epsilon)
 
     def add_and_norm(
-        self, x: ir.Value, residual: ir.Value, tensors: Sequence[ir.Value]
+        self, x: ir.Value, residual: ir.Value, tensors: Sequence[ir.Value], bias: ir.Value | None
     ) -> tuple[ir.Value, ir.Value]:
         kind, epsilon = f"Skip{self._norm_kind}", self._decoder.epsilon
+        tensors = tensors if bias is None else [*tensors, bias]
         normed, mean, deviation, total = self._graph.ops(
             4, kind, x, residual, *tensors, domain=CONTRIB, epsilon=epsilon
         )

@@ -88,13 +88,13 @@ def local_onnx_file(
     from genloop.worker.runtime.plain import open_plain_session  # It needs what was just checked.
 
     convention = _detect(graph.name, callee, instance, tokenizer_size)
-    encode, from_encoder = None, []
+    encode = None
     if convention.encoder:
         file = graph.parent / instance.parameters["encoder_file"]
         outputs = list(convention.encoder.outputs.values())
-        encode = _running(file, open_plain_session(file, device, False), lambda _: outputs)
-        from_encoder = [*convention.encoder.outputs, *convention.encoder.from_first_call]
-    session = open_plain_session(graph, device, bool(convention.caches), from_encoder)
+        reads_windows = bool(convention.encoder.audio_features)
+        encode = _running(file, open_plain_session(file, device, reads_windows), lambda _: outputs)
+    session = open_plain_session(graph, device, bool(convention.caches))
     run = _running(graph, session, convention.outputs_for)
 
     def infer(inputs: Mapping[str, Array]) -> Mapping[str, Array]:

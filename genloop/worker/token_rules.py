@@ -1,5 +1,6 @@
 """Applies each sequence's `TokenRules` to its row of scores, on the device."""
 
+import functools
 from collections import defaultdict
 
 import numpy as np
@@ -10,6 +11,8 @@ from genloop.device.base import Array, Device, Ints
 from genloop.protocol.sampling import TokenRules
 from genloop.worker.sampling.base import SampleRows
 from genloop.worker.token_table import TokenTable
+
+_BANNED_BITS = np.float32(-np.inf).view(np.int32)
 
 
 class RuleEnforcer:
@@ -44,13 +47,14 @@ class RuleEnforcer:
                 self._force(scores[row], rules.forced[position])
                 continue
             first = rules.suppressed_first if position == rules.text_start else ()
-            banned.append(np.array(rules.suppressed + first, np.int32) + row * scores.shape[1])
+            banned.append(_as_array(rules.suppressed + first) + row * scores.shape[1])
             if 0 < rules.no_repeat_ngram_size <= position:
                 by_ngram_size[rules.no_repeat_ngram_size].append(row)
             if rules.timestamps:
                 with_timestamps[row] = rules
         if any(map(len, banned)):
-            scores.reshape(-1)[self._device.adopt(np.concatenate(banned))] = -np.inf
+            places = np.concatenate(banned, dtype=np.int32)
+            self._device.put(scores.view(np.int32), places, np.full_like(places, _BANNED_BITS))
         for size, alike in by_ngram_size.items():
             self._ban_repeats(scores, rows, alike, size)
         if with_timestamps:
@@ -123,6 +127,12 @@ class RuleEnforcer:
         """The tokens so far of these rows. A shorter row has any valid ids after its own."""
         longest = int(rows.positions[chosen].max())
         return self._table.ids[self._device.adopt(rows.slots[chosen]), :longest]
+
+
+@functools.lru_cache(16)
+def _as_array(ids: tuple[int, ...]) -> Ints:
+    """A model suppresses the same ids for every row in every step."""
+    return np.array(ids, np.int32)
 
 
 def _without(scores: Array, banned: Array) -> Array:

@@ -73,8 +73,14 @@ def test_smollm2_in_half_precision_over_a_long_text(smollm2, precision, agreemen
         outputs = [[i for chunk in stream for i in chunk.token_ids] for stream in streams]
         alone = [prompts[0], prompts[-1]]
         outputs += [client.generate(prompt, **options).token_ids for prompt in alone]
+        # These are too many for the fused kernels, and outlast the two that follow.
+        crowd = [client.stream([row], **options | {"max_tokens": 3000}) for row in range(80)]
+        outputs += [client.generate(prompt, **options).token_ids for prompt in alone]
+        for stream in crowd:
+            stream.cancel()
         assert "The fused kernels run steps" in server.log.read_text()
-    regrets = np.concatenate([*map(oracle.regrets, prompts + alone, outputs)])
+        assert "The large-step kernels run batches" in server.log.read_text()
+    regrets = np.concatenate([*map(oracle.regrets, prompts + 2 * alone, outputs)])
     print(
         f"{precision}: {(regrets == 0).sum()} of {regrets.size} equal; regret {regrets.max():.3f}"
     )

@@ -57,7 +57,7 @@ def encode(net: Network) -> None:
         layer = f"model.encoder.layers.{index}"
         attended = attention.attend(project(net, x, f"{layer}.self_attn", "qkv"))
         x = _add_attention(net, x, attended, f"{layer}.self_attn")
-        x = _add(net, x, mlp(net, x, layer), f"{layer}.final_layer_norm")
+        x = _add(net, x, _mlp(net, x, layer), f"{layer}.final_layer_norm")
     give_to_decoder(net, x)
 
 
@@ -71,7 +71,7 @@ def decode(net: Network) -> ir.Value:
         x = _add_attention(net, x, attended, f"{layer}.self_attn")
         [query] = project(net, x, f"{layer}.encoder_attn", "q")
         x = _add_attention(net, x, attention.cross(index, query), f"{layer}.encoder_attn")
-        x = _add(net, x, mlp(net, x, layer), f"{layer}.final_layer_norm")
+        x = _add(net, x, _mlp(net, x, layer), f"{layer}.final_layer_norm")
     logits = head(net, x)
     if "final_logits_bias" not in net.weights:
         return logits
@@ -89,12 +89,12 @@ def project(net: Network, x: ir.Value, module: str, parts: str) -> list[ir.Value
     ]
 
 
-def attention_output(net: Network, x: ir.Value, module: str) -> ir.Value:
+def _attention_output(net: Network, x: ir.Value, module: str) -> ir.Value:
     hidden = net.decoder.hidden
     return linear(net, x, hidden, {f"{module}.out_proj": hidden}, bias=True)
 
 
-def mlp(net: Network, x: ir.Value, layer: str) -> ir.Value:
+def _mlp(net: Network, x: ir.Value, layer: str) -> ir.Value:
     hidden, inner = net.decoder.hidden, net.decoder.mlp
     x = net.operators.activate(linear(net, x, hidden, {f"{layer}.fc1": inner}, bias=True))
     return linear(net, x, inner, {f"{layer}.fc2": hidden}, bias=True)
@@ -123,7 +123,7 @@ def _embed(net: Network, half: str) -> ir.Value:
 
 
 def _add_attention(net: Network, x: ir.Value, attended: ir.Value, module: str) -> ir.Value:
-    return _add(net, x, attention_output(net, attended, module), f"{module}_layer_norm")
+    return _add(net, x, _attention_output(net, attended, module), f"{module}_layer_norm")
 
 
 def _add(net: Network, x: ir.Value, update: ir.Value, norm_module: str) -> ir.Value:

@@ -5,16 +5,12 @@ from typing import Any
 
 import onnx_ir as ir
 
+from genloop.export.builder import CONTRIB
 from genloop.export.cross_attention import DecoderAttention, EncoderAttention
 from genloop.export.decoder import Decoder
-from genloop.export.families.bart import (
-    attention_output,
-    describe_half,
-    give_to_decoder,
-    mlp,
-    project,
-)
+from genloop.export.families.bart import describe_half, give_to_decoder, project
 from genloop.export.layers.embedding import embedding, head, position_embedding
+from genloop.export.layers.linear import linear
 from genloop.export.layers.norm import Residual
 from genloop.export.network import Network
 from genloop.export.refusals import require
@@ -44,8 +40,8 @@ def encode(net: Network) -> None:
         layer = f"model.encoder.layers.{index}"
         own = f"{layer}.self_attn"
         qkv = project(net, stream.norm(f"{own}_layer_norm"), own, "qkv")
-        stream.add(attention_output(net, attention.attend(qkv), own))
-        stream.add(mlp(net, stream.norm(f"{layer}.final_layer_norm"), layer))
+        _add_attention(net, stream, attention.attend(qkv), own)
+        _add_mlp(net, stream, layer)
     give_to_decoder(net, stream.norm("model.encoder.layer_norm"))
 
 
@@ -58,11 +54,31 @@ def decode(net: Network) -> ir.Value:
         layer = f"model.decoder.layers.{index}"
         own, cross = f"{layer}.self_attn", f"{layer}.encoder_attn"
         qkv = project(net, stream.norm(f"{own}_layer_norm"), own, "qkv")
-        stream.add(attention_output(net, attention(decoder.attention(index), qkv), own))
+        _add_attention(net, stream, attention(decoder.attention(index), qkv), own)
         [query] = project(net, stream.norm(f"{cross}_layer_norm"), cross, "q")
-        stream.add(attention_output(net, attention.cross(index, query, is_padded=False), cross))
-        stream.add(mlp(net, stream.norm(f"{layer}.final_layer_norm"), layer))
+        _add_attention(net, stream, attention.cross(index, query, is_padded=False), cross)
+        _add_mlp(net, stream, layer)
     return head(net, stream.norm("model.decoder.layer_norm"))
+
+
+def _add_attention(net: Network, stream: Residual, attended: ir.Value, module: str) -> None:
+    hidden = net.decoder.hidden
+    stream.add(*_product_and_bias(net, attended, f"{module}.out_proj", hidden, hidden))
+
+
+def _add_mlp(net: Network, stream: Residual, layer: str) -> None:
+    hidden, inner = net.decoder.hidden, net.decoder.mlp
+    x = stream.norm(f"{layer}.final_layer_norm")
+    x_and_bias = _product_and_bias(net, x, f"{layer}.fc1", hidden, inner)
+    x = net.graph.op("BiasGelu", *x_and_bias, domain=CONTRIB)
+    stream.add(*_product_and_bias(net, x, f"{layer}.fc2", inner, hidden))
+
+
+def _product_and_bias(
+    net: Network, x: ir.Value, module: str, inputs: int, outputs: int
+) -> tuple[ir.Value, ir.Value]:
+    """The bias is left for the next operator to add, since Gemm would spend a kernel on it."""
+    return linear(net, x, inputs, {module: outputs}), net.tensor(f"{module}.bias", outputs)
 
 
 def _convolve(net: Network, x: ir.Value, module: str, channels: int, stride: int) -> ir.Value:

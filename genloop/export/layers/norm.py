@@ -35,15 +35,16 @@ class Residual:
         self._net = net
         self._total = start
         self._update: ir.Value | None = None
+        self._bias: ir.Value | None = None
 
-    def add(self, update: ir.Value) -> None:
+    def add(self, update: ir.Value, bias: ir.Value | None = None) -> None:
         self._total = self.value()
-        self._update = update
+        self._update, self._bias = update, bias
 
     def value(self) -> ir.Value:
         """The sum so far, for a layer that takes it without a norm."""
         if self._update is not None:
-            self._total = self._net.graph.op("Add", self._update, self._total)
+            self._total = self._net.operators.add(self._update, self._total, self._bias)
             self._update = None
         return self._total
 
@@ -53,7 +54,9 @@ class Residual:
         tensors = _tensors(net, module, net.decoder.hidden, scale)
         if self._update is None:
             return net.operators.norm(self._total, tensors)
-        normed, self._total = net.operators.add_and_norm(self._update, self._total, tensors)
+        normed, self._total = net.operators.add_and_norm(
+            self._update, self._total, tensors, self._bias
+        )
         self._update = None
         return normed
 

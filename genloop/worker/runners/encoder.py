@@ -12,8 +12,10 @@ from genloop.protocol.limits import Capacity
 from genloop.protocol.step import EncoderInput, NewSequence
 from genloop.protocol.tensor import NUMPY_TYPES, Tensor
 from genloop.worker.runners.base import Infer
+from genloop.worker.runners.columns import Move
 from genloop.worker.runners.padded import longest_first, rounded
-from genloop.worker.runners.past_cache import Move, PastCache
+from genloop.worker.runners.past_cache import PastCache
+from genloop.worker.runtime.recurring import RecurringCall
 
 # Attention's scores grow with the square of a row's length, so a call has only this many tokens.
 _MAX_TOKENS_PER_CALL = 4096
@@ -44,11 +46,10 @@ class Encoder:
         self._convention = convention.encoder
         self._decoder_inputs = convention.inputs
         self._capacity = capacity
+        self._device = device
         self._outputs = PastCache(device, capacity)
         self._from_first_call = PastCache(device, capacity)
         self._by_slot: dict[int, _Encoding] = {}
-        self._batches: dict[object, dict[str, Array]] = {}
-        self._older_batches: dict[object, dict[str, Array]] = {}
 
     def add(self, inputs: Sequence[EncoderInput], sequences: Sequence[NewSequence]) -> None:
         sources = {source.key: source for source in inputs}
@@ -64,12 +65,9 @@ class Encoder:
 
     def release(self, slot: int) -> None:
         self._by_slot.pop(slot, None)
-        if not self._by_slot:
-            self._batches, self._older_batches = {}, {}
 
     def start_step(self) -> None:
         """Run the encoder for the requests that are new."""
-        self._batches, self._older_batches = {}, self._batches
         new = [each for each in dict.fromkeys(self._by_slot.values()) if each.source]
         for encodings in longest_first(new, _input_length, self._fits):
             self._encode(encodings)
@@ -79,13 +77,24 @@ class Encoder:
         return 0 if self._convention.decoder_mask else self._by_slot[slot].tokens
 
     def decoder_inputs(self, slots: Sequence[int], is_first_call: bool) -> dict[str, Array]:
-        """A row for each slot. While a batch stays the same, so do its arrays."""
-        encodings = tuple(self._by_slot[slot] for slot in slots)
-        key = encodings, is_first_call and bool(self._convention.from_first_call)
-        if key not in self._batches:
-            known = self._older_batches.pop(key, None)
-            self._batches[key] = known or self._assemble(encodings, is_first_call)
-        return self._batches[key]
+        """A row for each slot. The next call overwrites them."""
+        encodings = [self._by_slot[slot] for slot in slots]
+        convention = self._convention
+        width = max(each.tokens for each in encodings)
+        if convention.decoder_mask and self._outputs.is_on_gpu:
+            width = rounded(max(width, _NARROWEST), 2 * width + _NARROWEST)  # Shapes then repeat.
+        moves = [Move(each.row, 0, row, 0, each.tokens) for row, each in enumerate(encodings)]
+        inputs = self._outputs.gather(moves, width, encodings)
+        for name, tensor in inputs.items():
+            if len(self._decoder_inputs[name].dims) == 3:
+                inputs[name] = tensor.reshape(len(moves), width, -1)
+        if convention.from_first_call and not is_first_call:
+            inputs |= self._from_first_call.gather(moves, width, encodings)
+        if convention.decoder_mask:
+            mask = np.arange(width) < np.array([[each.tokens] for each in encodings])
+            name = convention.decoder_mask
+            inputs[name] = _cast(mask, self._decoder_inputs[name])
+        return inputs
 
     def note_first_call(self, slots: Sequence[int], outputs: Mapping[str, Array]) -> None:
         """Keep the keys and values of cross-attention, if the decoder has computed them."""
@@ -115,7 +124,7 @@ class Encoder:
     def _encode(self, encodings: list[_Encoding]) -> None:
         convention = self._convention
         inputs = self._encoder_inputs([each.source for each in encodings if each.source])
-        outputs = self._infer(inputs)
+        outputs = self._infer(RecurringCall(inputs) if convention.audio_features else inputs)
         tensors = {name: _with_heads(outputs[own]) for name, own in convention.outputs.items()}
         shapes = {(tensor.shape[0], tensor.shape[2]) for tensor in tensors.values()}
         width = shapes.copy().pop()[1] if convention.audio_features else _input_length(encodings[0])
@@ -133,10 +142,12 @@ class Encoder:
     def _encoder_inputs(self, sources: list[EncoderInput]) -> dict[str, Array]:
         convention = self._convention
         if convention.audio_features:
-            values = np.zeros((len(sources), *convention.audio_features), np.float32)
+            # They are narrowed on the device, since NumPy is slow at fp16.
+            values = self._device.zeros((len(sources), *convention.audio_features), np.float32)
             for row, source in zip(values, sources, strict=True):
                 if source.features:  # A probe has none.
-                    row[:] = np.frombuffer(source.features, np.float32).reshape(row.shape)
+                    features = np.frombuffer(source.features, np.float32)
+                    self._device.write(row, features.reshape(row.shape))
             mask = np.ones((len(sources), values.shape[2]), np.bool_)
         else:
             lengths = np.array([len(source.ids) for source in sources])
@@ -145,24 +156,6 @@ class Encoder:
             values[mask] = np.concatenate([source.ids for source in sources])
         named = {convention.source: values, convention.mask: mask}
         return {name: _cast(named[name], tensor) for name, tensor in convention.inputs.items()}
-
-    def _assemble(self, encodings: Sequence[_Encoding], is_first_call: bool) -> dict[str, Array]:
-        convention = self._convention
-        width = max(each.tokens for each in encodings)
-        if convention.decoder_mask and self._outputs.is_on_gpu:
-            width = rounded(max(width, _NARROWEST), 2 * width + _NARROWEST)  # Shapes then repeat.
-        moves = [Move(each.row, 0, row, 0, each.tokens) for row, each in enumerate(encodings)]
-        inputs = self._outputs.gather(moves, width)
-        for name, tensor in inputs.items():
-            if len(self._decoder_inputs[name].dims) == 3:
-                inputs[name] = tensor.reshape(len(moves), width, -1)
-        if convention.from_first_call and not is_first_call:
-            inputs |= self._from_first_call.gather(moves, width)
-        if convention.decoder_mask:
-            mask = np.arange(width) < np.array([[each.tokens] for each in encodings])
-            name = convention.decoder_mask
-            inputs[name] = _cast(mask, self._decoder_inputs[name])
-        return inputs
 
 
 def _input_length(encoding: _Encoding) -> int:

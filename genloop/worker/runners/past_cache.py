@@ -1,33 +1,15 @@
 """The KV cache of a model that takes a past and returns a present, kept by slot between calls."""
 
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, cast
-
-import numpy as np
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
 
 from genloop.device.arrays import is_on_gpu, module_of, to_host
 from genloop.device.base import Array, Device
 from genloop.protocol.limits import Capacity
+from genloop.worker.runners.columns import Copier, GpuCopier, Move, Tensors, copy_on_host
 
 if TYPE_CHECKING:
     from genloop.device.cuda import CudaDevice
-
-Tensors = Mapping[str, Array]
-"""`[rows, heads, columns, head size]` arrays, by the name of the past input that each is for."""
-
-_THREADS = 256
-_BLOCKS_PER_MOVE = 16
-
-
-class Move(NamedTuple):
-    """A run of columns to copy from a row of one tensor to a row of another, for every head."""
-
-    source_row: int
-    source_column: int
-    target_row: int
-    target_column: int
-    columns: int
 
 
 class PastCache:
@@ -40,14 +22,32 @@ class PastCache:
         self._device = device
         self._capacity = capacity
         self._tensors: dict[str, Array] = {}
-        self._copy: Callable[[Tensors, Tensors, Sequence[Move]], None] = _copy_on_host
+        self._copy: Copier = copy_on_host
+        self._buffers: list[_BatchBuffer] = []
         self.is_on_gpu = False
 
-    def gather(self, moves: Sequence[Move], width: int) -> dict[str, Array]:
-        """A past with a row for each move. Its other columns are zero."""
-        past = _zeros_like(self._tensors, len(moves), width)
-        self._copy(self._tensors, past, moves)
-        return past
+    def gather(
+        self, moves: Sequence[Move], width: int, contents: Sequence[object] = ()
+    ) -> dict[str, Array]:
+        """A past with a row for each move, whose other columns are zero. The next overwrites it.
+
+        On a GPU, pasts of one shape always lie at one address, so a CUDA graph can read them there.
+        If rows never change, `contents` names each, and one that is already in place is not copied.
+        """
+        [(row, _, _, _, columns), *others] = moves
+        if not (self.is_on_gpu or others) and columns == width == self._shape[1]:
+            # A whole row is a past as it is.
+            return {name: tensor[row : row + 1] for name, tensor in self._tensors.items()}
+        buffer = self._buffer_for(len(moves) * width)
+        past = buffer.laid_out(len(moves), width)
+        held = buffer.contents
+        missing = [
+            m for row, m in enumerate(moves) if not contents or held.get(row) != contents[row]
+        ]
+        if missing:
+            self._copy(self._tensors, past, missing, clears=True)
+        held.update(enumerate(contents))
+        return dict(past)
 
     def store(self, present: Tensors, moves: Sequence[Move]) -> None:
         """Keep a call's new columns."""
@@ -62,18 +62,34 @@ class PastCache:
         self._reserve([*moves, *(move._replace(target_row=move.source_row) for move in moves)])
         self._copy(self._tensors, self._tensors, moves)
 
+    @property
+    def _shape(self) -> tuple[int, int]:
+        rows, _, columns, _ = next(iter(self._tensors.values())).shape
+        return rows, columns
+
+    def _buffer_for(self, columns: int) -> "_BatchBuffer":
+        """The smallest that has room. Doubling keeps them all within twice the size of the last."""
+        largest = 0
+        for buffer in self._buffers:
+            if columns <= (largest := buffer.columns):
+                return buffer
+        if not self.is_on_gpu:
+            self._buffers.clear()  # No CUDA graph reads them.
+        self._buffers.append(_BatchBuffer(self._tensors, max(columns, 2 * largest)))
+        return self._buffers[-1]
+
     def _start(self, present: Tensors) -> None:
         self.is_on_gpu = all(map(is_on_gpu, present.values()))
         place = self._device.adopt if self.is_on_gpu else to_host
         self._tensors = _zeros_like({name: place(each) for name, each in present.items()}, 1, 1)
         if self.is_on_gpu:
-            self._copy = _GpuCopier(cast("CudaDevice", self._device))
+            self._copy = GpuCopier(cast("CudaDevice", self._device))
 
     def _reserve(self, moves: Sequence[Move]) -> None:
         """Grow until the moves' targets fit."""
         rows = max(move.target_row for move in moves) + 1
         columns = max(move.target_column + move.columns for move in moves)
-        old_rows, _, old_columns, _ = next(iter(self._tensors.values())).shape
+        old_rows, old_columns = self._shape
         if rows <= old_rows and columns <= old_columns:
             return
         rows = _grown(old_rows, rows, self._capacity.max_streams)
@@ -82,6 +98,29 @@ class PastCache:
         old = [Move(row, 0, row, 0, old_columns) for row in range(old_rows)]
         self._copy(self._tensors, larger, old)
         self._tensors = larger
+
+
+class _BatchBuffer:
+    """Memory for a past of any shape whose rows have this many columns between them."""
+
+    def __init__(self, like: Tensors, columns: int) -> None:
+        self.columns = columns
+        self.contents: dict[int, object] = {}
+        """What each row holds, as far as the caller has named it."""
+        self._memory = _zeros_like(like, columns, 1)
+        self._shape = (0, 0)
+        self._past: Tensors = {}
+
+    def laid_out(self, rows: int, width: int) -> Tensors:
+        if width != self._shape[1]:
+            self.contents.clear()
+        if (rows, width) != self._shape:
+            self._shape = rows, width
+            self._past = {
+                name: memory[: rows * width].reshape(rows, memory.shape[1], width, -1)
+                for name, memory in self._memory.items()
+            }
+        return self._past
 
 
 def _grown(size: int, needed: int, limit: int) -> int:
@@ -94,32 +133,3 @@ def _zeros_like(tensors: Tensors, rows: int, columns: int) -> dict[str, Array]:
         name: module_of(like).zeros((rows, like.shape[1], columns, like.shape[3]), like.dtype)
         for name, like in tensors.items()
     }
-
-
-def _copy_on_host(sources: Tensors, targets: Tensors, moves: Sequence[Move]) -> None:
-    for source_row, source_column, target_row, target_column, count in moves:
-        read = np.s_[source_row, :, source_column : source_column + count]
-        written = np.s_[target_row, :, target_column : target_column + count]
-        for name, source in sources.items():
-            targets[name][written] = source[read]
-
-
-class _GpuCopier:
-    """Makes every move in every tensor with one launch. A model may have a hundred tensors."""
-
-    def __init__(self, device: "CudaDevice") -> None:
-        self._device = device
-        source = Path(__file__).with_name("copy_columns.cu").read_text()
-        self._kernel = device.compile(source, "copy_columns")
-
-    def __call__(self, sources: Tensors, targets: Tensors, moves: Sequence[Move]) -> None:
-        table: list[int] = []
-        for name, source in sources.items():
-            target = targets[name]
-            _, heads, source_width, head_size = source.shape
-            table += [source.data.ptr, target.data.ptr, source_width, target.shape[2]]
-            table += [heads, head_size * source.itemsize]
-        for move in moves:
-            table += move
-        grid = (_BLOCKS_PER_MOVE, len(moves), len(sources))
-        self._kernel(grid, (_THREADS,), (self._device.adopt(np.array(table, np.int64)),))

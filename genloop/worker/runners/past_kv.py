@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from genloop.device.arrays import to_host
+from genloop.device.arrays import is_on_gpu, to_host
 from genloop.device.base import Array, Device
 from genloop.protocol.convention import Convention
 from genloop.protocol.errors import GenerationError, ModelError
@@ -16,6 +16,7 @@ from genloop.protocol.limits import Capacity
 from genloop.protocol.step import Fork
 from genloop.protocol.tensor import NUMPY_TYPES
 from genloop.worker.runners.base import Infer
+from genloop.worker.runners.columns import Move
 from genloop.worker.runners.encoder import Encoder
 from genloop.worker.runners.padded import (
     batches,
@@ -26,7 +27,8 @@ from genloop.worker.runners.padded import (
     rows_of,
     token_inputs,
 )
-from genloop.worker.runners.past_cache import Move, PastCache
+from genloop.worker.runners.past_cache import PastCache
+from genloop.worker.runtime.recurring import RecurringCall
 from genloop.worker.step import Span, Step
 from genloop.worker.token_table import TokenTable
 
@@ -36,6 +38,8 @@ log = logging.getLogger(__name__)
 # wrong side moves them by tens of percent.
 _TOLERANCE = {"FP32": 0.003, "FP16": 0.02, "BF16": 0.06}
 _NARROWEST = 64
+_USUAL_START_TOKENS = 4
+"""After an encoder, a decoder's prompt is only a few special tokens, unless the user adds text."""
 
 
 class _Row(NamedTuple):
@@ -159,10 +163,14 @@ class PastKvRunner:
         inputs = token_inputs(convention, ids, mask, lengths + np.arange(tokens))
         if convention.cache_switch:
             inputs[convention.cache_switch] = np.array([width > tokens])
-        inputs |= self._past(rows, width - tokens)
+        gathered = self._past(rows, width - tokens)
         slots, is_first_call = [row.slot for row in rows], width == tokens
         if self.encoder:
-            inputs |= self.encoder.decoder_inputs(slots, is_first_call)
+            gathered |= self.encoder.decoder_inputs(slots, is_first_call)
+        inputs |= gathered
+        most_tokens = _USUAL_START_TOKENS if self.encoder and is_first_call else 1
+        if self._rounds_shapes and tokens <= most_tokens:
+            inputs = RecurringCall(inputs, [name for name in gathered if is_on_gpu(inputs[name])])
         outputs = self._infer(inputs)
         if self.encoder and is_first_call:
             self.encoder.note_first_call(slots, outputs)
@@ -193,7 +201,7 @@ class PastKvRunner:
             names = [*self._convention.caches, *(encoder.from_first_call if encoder else ())]
             return {name: self._empty_past(name, len(rows)) for name in names}
         if last and (last.rows, last.width) == (rows, width):
-            return last.tensors  # The batch is unchanged, so nothing needs copying.
+            return dict(last.tensors)  # The batch is unchanged, so nothing needs copying.
         moves = [
             Move(slot, 0, index, self._first_column(length, width), length)
             for index, (slot, length) in enumerate(rows)

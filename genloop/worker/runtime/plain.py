@@ -1,6 +1,6 @@
 """Any ONNX graph as a function from named arrays to named arrays."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -14,21 +14,15 @@ class PlainSession(Protocol):
         """On a GPU the outputs stay there, and the next call may overwrite them."""
 
 
-def open_plain_session(
-    graph: Path, device: Device, repeats_shapes: bool, constant_inputs: Collection[str] = ()
-) -> PlainSession:
-    """With `repeats_shapes`, a GPU replays CUDA graphs for the input shapes that come often.
-
-    The caller never writes to the arrays of the `constant_inputs`, so a replay that is given the
-    same array again need not copy it again.
-    """
+def open_plain_session(graph: Path, device: Device, repeats_shapes: bool) -> PlainSession:
+    """With `repeats_shapes`, a GPU replays CUDA graphs for the input shapes that come often."""
     if not device.is_gpu:
         return _CpuSession(graph)
     from genloop.device.cuda import CudaDevice  # These import CuPy.
     from genloop.worker.runtime.plain_cuda import CudaSession
 
     assert isinstance(device, CudaDevice)
-    return CudaSession(graph, device, repeats_shapes, constant_inputs)
+    return CudaSession(graph, device, repeats_shapes)
 
 
 class _CpuSession:

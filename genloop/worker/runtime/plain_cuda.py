@@ -18,12 +18,13 @@ from genloop.device.cuda import CudaDevice
 from genloop.device.cuda_arrays import view
 from genloop.device.environment import has_in_place_attention, runtime_version
 from genloop.protocol.errors import SetupError
+from genloop.worker.runtime.recurring import RecurringCall
 from genloop.worker.runtime.session import NO_GRAPH, open_session, run_options
 
 log = logging.getLogger(__name__)
 
 _ONNX_NAMES = {"float": "float32", "double": "float64"}
-# A call is captured once its shapes have come this often among the latest calls.
+# Unless it is known to recur, a call is captured once its shapes have come this often of late.
 _REPEATS = 2
 _LATEST_CALLS = 8
 # ONNX Runtime keeps some pinned memory for every capture, so their number is bounded.
@@ -35,7 +36,7 @@ _ATTENTION_KERNELS = 1 | 2 | 16
 
 
 class _Replay(NamedTuple):
-    """A CUDA graph, and the buffers that it reads and writes."""
+    """A CUDA graph, the buffers to which its inputs are copied, and those that it writes."""
 
     graph: Any
     inputs: dict[str, Array]
@@ -45,13 +46,7 @@ class _Replay(NamedTuple):
 class CudaSession:
     """It implements `PlainSession`, on the device's stream."""
 
-    def __init__(
-        self,
-        graph: Path,
-        device: CudaDevice,
-        repeats_shapes: bool,
-        constant_inputs: Collection[str],
-    ) -> None:
+    def __init__(self, graph: Path, device: CudaDevice, repeats_shapes: bool) -> None:
         self._name = graph.name
         self._device = device
         self._may_capture = repeats_shapes
@@ -59,22 +54,22 @@ class CudaSession:
         self._options = run_options(NO_GRAPH)
         self._latest: deque[object] = deque(maxlen=_LATEST_CALLS)
         self._replays: dict[object, _Replay] = {}
-        self._constant_inputs = constant_inputs
-        self._last_replay: _Replay | None = None
-        self._last_constants: dict[str, Array] = {}
         self._input_space = _SharedSpace(device)
         self._output_space = _SharedSpace(device)
 
     def __call__(self, inputs: Mapping[str, Array], outputs: list[str]) -> dict[str, Array]:
-        key = (*((name, array.shape, array.dtype) for name, array in inputs.items()), *outputs)
+        is_recurring = isinstance(inputs, RecurringCall)
+        in_place = inputs.in_place if isinstance(inputs, RecurringCall) else ()
+        shapes = [(name, array.shape, array.dtype) for name, array in inputs.items()]
+        key = (*shapes, *(inputs[name].data.ptr for name in in_place), *outputs)
         replay = self._replays.get(key)
         if replay:
             return self._replay(replay, inputs)
         results = self._run(inputs, outputs)
         self._latest.append(key)
-        is_frequent = self._latest.count(key) >= _REPEATS
+        is_frequent = is_recurring or self._latest.count(key) >= _REPEATS
         if self._may_capture and is_frequent and len(self._replays) < _MAX_GRAPHS:
-            self._try_capture(key, inputs, results)
+            self._try_capture(key, inputs, in_place, results)
         return results
 
     def _open(self, graph: Path) -> Any:
@@ -123,13 +118,18 @@ class CudaSession:
         return binding
 
     def _try_capture(
-        self, key: object, like_inputs: Mapping[str, Array], like_outputs: Mapping[str, Array]
+        self,
+        key: object,
+        inputs: Mapping[str, Array],
+        in_place: Collection[str],
+        like_outputs: Mapping[str, Array],
     ) -> None:
         """A capture runs nothing, so the results of the call before it stand."""
         try:
-            inputs = self._input_space.arrays_like(like_inputs)
+            copied = {name: array for name, array in inputs.items() if name not in in_place}
+            copies = self._input_space.arrays_like(copied)
             outputs = self._output_space.arrays_like(like_outputs)
-            binding = self._bind(inputs)
+            binding = self._bind({**inputs, **copies})
             for name, array in outputs.items():
                 place = ("cuda", self._device.index)
                 binding.bind_output(name, *place, array.dtype.type, array.shape, array.data.ptr)
@@ -139,20 +139,16 @@ class CudaSession:
         except Exception as error:  # ONNX Runtime's and CuPy's errors share no narrower base.
             self._give_up(str(error))
         else:
-            self._replays[key] = _Replay(graph, inputs, outputs)
+            self._replays[key] = _Replay(
+                graph, {n: a for n, a in copies.items() if a.size}, outputs
+            )
 
     def _replay(self, replay: _Replay, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        # The graphs share their buffers, so only the last one's still hold what it was given.
-        held = self._last_constants if replay is self._last_replay else {}
-        self._last_replay = replay
-        self._last_constants = {name: inputs[name] for name in self._constant_inputs}
-        for name, array in inputs.items():
-            if held.get(name) is array:
-                continue
-            if is_on_gpu(array):
-                self._device.copy(replay.inputs[name], array)
+        for name, copy in replay.inputs.items():
+            if is_on_gpu(inputs[name]):
+                self._device.copy(copy, inputs[name])
             else:
-                self._device.write(replay.inputs[name], array)
+                self._device.write(copy, inputs[name])
         replay.graph.launch(self._device.stream)
         return dict(replay.outputs)
 
