@@ -65,8 +65,9 @@ def test_smollm2_in_half_precision_over_a_long_text(smollm2, precision, agreemen
     oracle = Oracle(smollm2)
     prompts = [oracle.tokenizer.encode(TEXT * repeats + "One day") for repeats in (0, 1, 10, 60)]
     options = {"temperature": 0, "max_tokens": 256, "ignore_eos": True}
+    limits = {"max_streams": 96, "max_context": 4096, "cache_memory": 2 << 30}
     with (
-        serve(smollm2, "cuda", precision, max_context=4096, prefix_cache=False) as server,
+        serve(smollm2, "cuda", precision, **limits, prefix_cache=False) as server,
         Client(server.url) as client,
     ):
         streams = [client.stream(prompt, **options) for prompt in prompts]
@@ -74,8 +75,9 @@ def test_smollm2_in_half_precision_over_a_long_text(smollm2, precision, agreemen
         alone = [prompts[0], prompts[-1]]
         outputs += [client.generate(prompt, **options).token_ids for prompt in alone]
         # These are too many for the fused kernels, and outlast the two that follow.
-        crowd = [client.stream([row], **options | {"max_tokens": 3000}) for row in range(80)]
-        outputs += [client.generate(prompt, **options).token_ids for prompt in alone]
+        crowd = [client.stream([row], **options | {"max_tokens": 700}) for row in range(80)]
+        streams = [client.stream(prompt, **options) for prompt in alone]
+        outputs += [[i for chunk in stream for i in chunk.token_ids] for stream in streams]
         for stream in crowd:
             stream.cancel()
         assert "The fused kernels run steps" in server.log.read_text()
