@@ -141,6 +141,7 @@ def _write_models(
         settings, parameters = replace(settings, sample_in="step_model"), {}
     if device == "cuda" and not settings.frontends:
         sized = replace(settings, limits=replace(settings.limits, max_streams=streams))
-        settings = replace(settings, frontends=frontends_for_this_machine(sized))
+        is_speech = bool(manifest.seq2seq and manifest.seq2seq.speech)
+        settings = replace(settings, frontends=frontends_for_this_machine(sized, is_speech))
     config = configs.generation_config(settings, names, device, parameters, settings.gpus)
     (generation.parent / CONFIG_FILE).write_text(config, "utf-8")

@@ -136,3 +136,8 @@ def test_a_config_whose_groups_do_not_pair_up_is_refused(tiny, tmp_path):
 )
 def test_the_default_follows_the_cores_the_card_and_the_streams(cores, memory, streams, frontends):
     assert choose_frontends(cores, memory, streams) == frontends
+
+
+def test_a_speech_model_gets_more_frontends_for_its_spectrograms():
+    assert choose_frontends(16, 80 * GIB, 32) == 2
+    assert choose_frontends(16, 80 * GIB, 32, is_speech=True) == 4
