@@ -9,10 +9,12 @@ import math
 
 from genloop.engine.schedule import Schedule
 
-# A plan is made to last this many turnarounds, since they vary, and this much more, which is about
-# what the worker needs to unpack it and to launch its first step.
-_MARGIN = 1.5
 _LAUNCH_SECONDS = 1.2e-3
+"""About what the worker needs to unpack a plan and to launch its first step."""
+# Turnarounds vary, so a plan is made to last this many of them, but only while it stays this short.
+# A longer one would visibly widen the gaps in every stream.
+_MARGIN = 1.5
+_MAX_SECONDS_FOR_MARGIN = 6e-3
 _MAX_CALL_SECONDS = 12e-3
 """Steps are never added past this, however slow the host is."""
 _PROMPT_TOKENS_PER_STEP = 256
@@ -28,9 +30,9 @@ class Pacer:
 
     def extra_steps(self, schedule: Schedule) -> int:
         """How many decode steps should follow the schedule's own."""
-        wanted = math.ceil((_MARGIN * self._turnaround + _LAUNCH_SECONDS) / self._step_seconds)
-        allowed = math.floor(_MAX_CALL_SECONDS / self._step_seconds)
-        steps = min(wanted, allowed, self._max_steps)
+        needed = self._steps_to_outlast(self._turnaround, _MAX_CALL_SECONDS)
+        with_margin = self._steps_to_outlast(_MARGIN * self._turnaround, _MAX_SECONDS_FOR_MARGIN)
+        steps = min(max(needed, with_margin), self._max_steps)
         return max(steps - 1 - schedule.prompt_tokens // _PROMPT_TOKENS_PER_STEP, 0)
 
     def note_result(self, schedule: Schedule, seconds: float) -> None:
@@ -41,3 +43,7 @@ class Pacer:
     def note_turnaround(self, seconds: float) -> None:
         """`seconds` is the time between two replies, less what the second spent in the worker."""
         self._turnaround += _SMOOTHING * (min(seconds, _MAX_CALL_SECONDS) - self._turnaround)
+
+    def _steps_to_outlast(self, turnaround: float, most_seconds: float) -> int:
+        wanted = math.ceil((turnaround + _LAUNCH_SECONDS) / self._step_seconds)
+        return min(wanted, math.floor(most_seconds / self._step_seconds))
