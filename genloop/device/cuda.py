@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from genloop.device import cuda_arrays  # noqa: F401  (finds NVRTC)
 from genloop.device.arrays import to_host
 from genloop.device.base import Array, Event, Ints
-from genloop.device.kernel_call import KernelCall
 
 _STAGING_BYTES = 4 << 20
 _THREADS = 256
@@ -85,16 +84,6 @@ class CudaDevice:
         kernel = cupy.RawKernel(source, name, options=options)
         kernel.compile()
         return kernel
-
-    def launch(self, call: KernelCall) -> None:
-        """Its integer arguments must be NumPy's, so that their size is known."""
-        if call.starts_early:
-            from genloop.device import kernel_graph  # It needs cuda-bindings.
-
-            return kernel_graph.launch(call, self.stream.ptr)
-        null = np.intp(0)  # CuPy does not pass None as a null pointer.
-        arguments = tuple(null if each is None else each for each in call.arguments)
-        call.kernel(call.grid, (call.threads,), arguments, shared_mem=call.shared_bytes)
 
     def empty(self, shape: tuple[int, ...], dtype: type[np.generic]) -> Array:
         return cupy.empty(shape, dtype)

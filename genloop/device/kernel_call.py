@@ -1,7 +1,9 @@
-"""One launch of a CUDA kernel, as data."""
+"""One launch of a CUDA kernel."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
+
+import numpy as np
 
 
 class KernelCall(NamedTuple):
@@ -25,3 +27,9 @@ class Deferred(NamedTuple):
     logits: Any
     launch: Launcher | None = None
     """Queues the step and then the given kernel, as one CUDA graph."""
+
+
+def launch(kernel: Any, grid: tuple[int, ...], threads: int, arguments: tuple[Any, ...]) -> None:
+    """Queue a CuPy RawKernel by itself. Integers must be NumPy's, so that their size is known."""
+    null = np.intp(0)  # CuPy does not pass None as a null pointer.
+    kernel(grid, (threads,), tuple(null if each is None else each for each in arguments))

@@ -55,28 +55,23 @@ class KernelGraph:
         _checked(*driver.cuGraphLaunch(self._executable, self._stream))
 
     def _queue(self, call: KernelCall, is_changed: bool = False) -> None:
-        launch(call, int(self._stream))
+        config = driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = call.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = call.threads, 1, 1
+        config.sharedMemBytes = call.shared_bytes
+        config.hStream = self._stream
+        if call.starts_early:
+            overlap = driver.CUlaunchAttribute()
+            overlap.id = _OVERLAP
+            overlap.value.programmaticStreamSerializationAllowed = 1
+            config.attrs = [overlap]
+            config.numAttrs = 1
+        arguments = _packed(call)
+        _checked(*driver.cuLaunchKernelEx(config, call.kernel.kernel.ptr, arguments.ctypes.data, 0))
         if is_changed:
             # What the next node would depend on is the node that has just been added.
             _, _, _, dependencies, *_ = _checked(*driver.cuStreamGetCaptureInfo(self._stream))
             self._nodes.append(driver.CUgraphNode(int(dependencies[0])))
-
-
-def launch(call: KernelCall, stream: int) -> None:
-    """Queue one kernel on a stream, or add it to the graph that the stream is capturing."""
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = call.grid
-    config.blockDimX, config.blockDimY, config.blockDimZ = call.threads, 1, 1
-    config.sharedMemBytes = call.shared_bytes
-    config.hStream = driver.CUstream(stream)
-    if call.starts_early:
-        overlap = driver.CUlaunchAttribute()
-        overlap.id = _OVERLAP
-        overlap.value.programmaticStreamSerializationAllowed = 1
-        config.attrs = [overlap]
-        config.numAttrs = 1
-    arguments = _packed(call)
-    _checked(*driver.cuLaunchKernelEx(config, call.kernel.kernel.ptr, arguments.ctypes.data, 0))
 
 
 def _packed(call: KernelCall) -> Any:

@@ -32,9 +32,9 @@ _SHARED_PERCENT = 30
 
 
 def worthwhile_tokens(decoder: Decoder) -> int:
-    """The largest batch that the kernels run faster than ONNX Runtime does."""
-    # From there on cuBLAS is faster, if the products are large enough to outweigh the pauses.
-    return 32 if decoder.has_plain_weights and decoder.hidden > 2048 else 64
+    """The largest batch that the kernels run faster than cuBLAS does."""
+    # cuBLAS needs plain weights, and products that are large enough to outweigh its pauses.
+    return 32 if decoder.has_plain_weights and decoder.hidden >= 2048 else 64
 
 
 def token_places(spans: Spans) -> Ints:

@@ -25,7 +25,6 @@ __device__ void rms_norm(Vector (&own)[PER_THREAD], const Half* gain) {
 
 extern "C" __global__ __launch_bounds__(THREADS) void add_and_norm(
     const Half* update, const Half* bias, const Half* post_gain, Half* stream, const Half* gain, Half* normed) {
-  take_turn();
   const long long row = (long long)blockIdx.x * HIDDEN;
   Vector own[PER_THREAD];
   if (update) {

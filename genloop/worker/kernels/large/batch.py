@@ -1,4 +1,7 @@
-"""Runs a large batch of short spans as one CUDA graph. genloop's own kernel attends."""
+"""Runs a large batch of short spans as one CUDA graph. genloop's own kernel attends.
+
+Unlike the fused kernels, these do not overlap. Between cuBLAS's products that gains nothing.
+"""
 
 import bisect
 import functools
@@ -8,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from genloop.device.base import Array
-from genloop.device.capability import HOPPER
-from genloop.device.kernel_call import KernelCall
+from genloop.device.kernel_call import launch
 from genloop.protocol.limits import Capacity
 from genloop.worker.kernels import attention
 from genloop.worker.kernels.decoder import Decoder, Layer
@@ -22,7 +24,7 @@ from genloop.worker.runtime.spans import Spans
 if TYPE_CHECKING:
     from genloop.device.cuda import CudaDevice
 
-_SHORT_CONTEXT = 1024
+_SHORT_CONTEXT = 2048
 """Up to here attention splits no context, and the spare thread blocks would only cost time."""
 _TOKEN_SPLITS = 1024
 """The most that a batch's tokens times their splits may come to. Each needs a buffer."""
@@ -49,8 +51,7 @@ class BatchDecoder:
         self._logits = logits
         self._device = device
         self._max_blocks = -(-capacity.max_context // capacity.block_size)
-        self._overlaps = device.compute_capability >= HOPPER
-        self._forward = Forward(decoder, tensors, logits, sizes[-1], device, self._overlaps)
+        self._forward = Forward(decoder, tensors, logits, sizes[-1], device)
         self._ids = device.zeros((sizes[-1],), np.int32)
         self._logit_rows = device.zeros((sizes[-1],), np.int32)
         self._places = device.zeros((sizes[-1], PLACE_FIELDS + self._max_blocks), np.int32)
@@ -103,7 +104,6 @@ class BatchDecoder:
             )
             grid = (splits, attention.head_groups(sizes), size)
             threads = attention.choose_tiling(sizes, is_large_step=True).threads
-            call = KernelCall(self._kernels[sizes], grid, threads, 0, arguments, self._overlaps)
-            self._device.launch(call)
+            launch(self._kernels[sizes], grid, threads, arguments)
 
         self._forward(self._ids[:size], self._logit_rows[:size], attend)

@@ -2,7 +2,6 @@
 // A vocabulary may have any size, so a thread takes one logit.
 
 extern "C" __global__ __launch_bounds__(THREADS) void finish_logits(Half* logits, const Half* bias, int vocabulary) {
-  take_turn();
   const int id = blockIdx.y * THREADS + threadIdx.x;
   if (id >= vocabulary) return;
   Half& logit = logits[(long long)blockIdx.x * vocabulary + id];

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from genloop.device.base import Array
-from genloop.device.kernel_call import KernelCall
+from genloop.device.kernel_call import launch
 from genloop.worker.kernels.decoder import Decoder, Layer, Linear
 from genloop.worker.kernels.large.sources import THREADS, VECTOR, forward_sources, row_grid
 
@@ -30,19 +30,13 @@ class Forward:
         logits: Array,
         max_tokens: int,
         device: "CudaDevice",
-        overlaps: bool = False,
     ) -> None:
-        """`tensors` has the weights and the caches by name. Every pass writes to `logits`.
-
-        If it `overlaps`, a kernel starts while the product before it ends.
-        """
+        """`tensors` has the weights and the caches by name. Every pass writes to `logits`."""
         from genloop.device.cublas import Cublas  # It needs cuda-bindings.
 
         self._decoder = decoder
         self._tensors: Mapping[str, Array | None] = {"": None, **tensors}
         self._logits = logits
-        self._device = device
-        self._overlaps = overlaps
         self._cublas = Cublas(device, decoder.is_bf16)
 
         def buffer(rows: int, *widths: int) -> Array:
@@ -139,6 +133,4 @@ class Forward:
     def _launch(
         self, name: str, rows: int, threads_per_row: int, arguments: tuple[object, ...]
     ) -> None:
-        grid = row_grid(rows, threads_per_row)
-        call = KernelCall(self._kernels[name], grid, THREADS, 0, arguments, self._overlaps)
-        self._device.launch(call)
+        launch(self._kernels[name], row_grid(rows, threads_per_row), THREADS, arguments)

@@ -2,7 +2,6 @@
 
 extern "C" __global__ __launch_bounds__(THREADS) void gate(
     const Half* gates_and_values, const Half* bias, int width, int is_gelu, Half* gated) {
-  take_turn();
   const long long token = blockIdx.x;
   const int column = (blockIdx.y * THREADS + threadIdx.x) * VECTOR;
   if (column >= width) return;

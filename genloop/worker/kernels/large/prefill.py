@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from genloop.device.base import Array
-from genloop.device.kernel_call import KernelCall
+from genloop.device.kernel_call import launch
 from genloop.protocol.limits import Capacity
 from genloop.worker.kernels.decoder import Decoder, Layer
 from genloop.worker.kernels.large.forward import Forward
@@ -101,5 +101,5 @@ class PrefillDecoder:
         )
         threads = (sizes.heads + 2 * sizes.kv_heads) * head_lanes(sizes.head_size)
         grid = row_grid(len(layout["positions"]), threads)
-        self._device.launch(KernelCall(self._rotations[sizes], grid, THREADS, 0, arguments))
+        launch(self._rotations[sizes], grid, THREADS, arguments)
         self._attentions[sizes, layer.window](*caches, attended)

@@ -3,7 +3,6 @@
 
 extern "C" __global__ __launch_bounds__(THREADS) void take_rows(
     const Half* table, int rows, int width, const int* chosen, const Half* scale, Half* taken) {
-  take_turn();
   // Any client can call the step model, so a token id may be anything.
   const long long row = min(max(chosen[blockIdx.x], 0), rows - 1);
   const float factor = scale ? widen(*scale) : 1;

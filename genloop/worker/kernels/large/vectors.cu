@@ -47,9 +47,3 @@ __device__ Vector load_with_bias(const Half* row, const Half* bias, int column) 
   if (bias) vector.add(Vector::load(bias + column));
   return vector;
 }
-
-// These kernels have nothing to load ahead. Starting early only hides the time that a launch takes.
-__device__ void take_turn() {
-  let_next_kernel_start();
-  wait_for_earlier_kernels();
-}
