@@ -14,6 +14,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--smollm2", help="a folder to use in place of the hub's SmolLM2-135M-Instruct"
     )
+    parser.addoption("--flan-t5", help="a folder to use in place of the hub's flan-t5-small")
     parser.addoption(
         "--backend-directory", help="holds Triton's native onnxruntime backend, to test on"
     )

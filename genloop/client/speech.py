@@ -14,7 +14,7 @@ from genloop.client.audio_files import decode_audio, read_audio
 from genloop.client.protobuf import output_values
 from genloop.client.question import Inputs, Question, SamplingOptions
 from genloop.client.results import Chunk
-from genloop.dialects.audio import take_audio
+from genloop.dialects.audio import check_samples
 from genloop.dialects.options import convert
 from genloop.protocol.errors import InvalidRequestError
 from genloop.protocol.request import SAMPLING_RATE, Transcript
@@ -47,7 +47,8 @@ class SpeechQuestion(Question):
 
     def load(self, recording: Recording) -> None:
         """Decode and check the recording, which may take seconds."""
-        samples = take_audio(_samples_of(recording), "", {}).samples
+        samples = _samples_of(recording)
+        check_samples(samples)
         self.inputs["audio"] = samples
         self.seconds = len(samples) / SAMPLING_RATE
 

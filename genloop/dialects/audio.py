@@ -15,8 +15,7 @@ OPTIONS: dict[str, Any] = {"language": str | None, "task": str | None, "timestam
 _MAX_AMPLITUDE = 16
 
 
-def take_audio(samples: NDArray[Any], previous_text: str, given: dict[str, Any]) -> Audio:
-    """Check the samples, and take their options out of `given`."""
+def check_samples(samples: NDArray[Any]) -> None:
     if samples.ndim != 1 or samples.dtype.kind != "f":
         raise InvalidRequestError(
             f"audio must be the floats of one channel, not {samples.dtype} {list(samples.shape)}"
@@ -31,6 +30,11 @@ def take_audio(samples: NDArray[Any], previous_text: str, given: dict[str, Any])
     peak = np.maximum(samples.max(), -samples.min())
     if not peak <= _MAX_AMPLITUDE:
         raise InvalidRequestError(f"audio must be scaled to run from -1 to 1, and reaches {peak}")
+
+
+def take_audio(samples: NDArray[Any], previous_text: str, given: dict[str, Any]) -> Audio:
+    """Check the samples, and take their options out of `given`."""
+    check_samples(samples)
     values = {name: given.pop(name, None) for name in OPTIONS}
     options = {
         name: convert(name, value, OPTIONS[name])

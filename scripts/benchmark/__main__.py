@@ -128,11 +128,11 @@ def waves(works: list[Work], names: list[str]) -> Iterator[list[tuple[Work, str]
     entries = [(work, name) for work in works for name in names]
     wave, left = [], memory
     for work, name in sorted(entries, key=lambda entry: entry[1] not in _SLOW_TO_START):
-        if wave and work.memory > left:
+        if wave and work.memory(name) > left:
             yield wave
             wave, left = [], memory
         wave.append((work, name))
-        left -= work.memory
+        left -= work.memory(name)
     yield wave
 
 

@@ -77,12 +77,12 @@ class Work:
         states = pool_rows(streams, is_padded=True) * state_bytes(self.shape)
         return Limits(max_streams=streams, cache_memory=cache + states)
 
-    @property
-    def memory(self) -> int:
-        """About what a contender takes."""
+    def memory(self, contender: str) -> int:
+        """About what it takes. vLLM is given twice the cache, and frontends have CUDA contexts."""
         if not self.on_gpu:
             return 4 * weight_bytes(self.shape) + (1 << 29)
-        return weight_bytes(self.shape) + (self.limits.cache_memory or 0) + (2 << 30)
+        cache = (self.limits.cache_memory or 0) * (2 if contender == "vllm" else 1)
+        return weight_bytes(self.shape) + cache + (5 << 30)
 
     def prompts(self, count: int) -> Any:
         return np.random.default_rng().integers(256, size=(count, self.tokens))

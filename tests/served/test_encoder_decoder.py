@@ -1,6 +1,7 @@
 """T5 and BART through real Triton, against transformers."""
 
 import functools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -25,7 +26,9 @@ def tiny_seq2seq(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def flan_t5():
+def flan_t5(request):
+    if given := request.config.getoption("--flan-t5"):
+        return Path(given)
     return hub.download("google/flan-t5-small", "google/flan-t5-base")
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from genloop.export.builder import CONTRIB
@@ -53,12 +54,21 @@ def decode(net: Network) -> ir.Value:
     for index in range(decoder.layers):
         layer = f"model.decoder.layers.{index}"
         own, cross = f"{layer}.self_attn", f"{layer}.encoder_attn"
-        qkv = project(net, stream.norm(f"{own}_layer_norm"), own, "qkv")
+        qkv = _joined_qkv(net, stream.norm(f"{own}_layer_norm"), own)
         _add_attention(net, stream, attention(decoder.attention(index), qkv), own)
         [query] = project(net, stream.norm(f"{cross}_layer_norm"), cross, "q")
         _add_attention(net, stream, attention.cross(index, query, is_padded=False), cross)
         _add_mlp(net, stream, layer)
     return head(net, stream.norm("model.decoder.layer_norm"))
+
+
+def _joined_qkv(net: Network, x: ir.Value, module: str) -> ir.Value:
+    """One product in place of three, since a decoding step's time goes to launching kernels."""
+    graph, hidden = net.graph, net.decoder.hidden
+    product = linear(net, x, hidden, {f"{module}.{part}_proj": hidden for part in "qkv"})
+    query_bias, value_bias = (net.tensor(f"{module}.{part}_proj.bias", hidden) for part in "qv")
+    key_bias = graph.weight(f"zeros[{hidden}]", (hidden,), lambda: np.zeros(hidden, np.float32))
+    return graph.op("Add", product, graph.op("Concat", query_bias, key_bias, value_bias, axis=0))
 
 
 def _add_attention(net: Network, stream: Residual, attended: ir.Value, module: str) -> None:
