@@ -53,8 +53,8 @@ def test_a_plain_request_gets_the_whole_answer_and_not_its_prompt(flan_server, f
 
 def test_streamed_beams(flan_server):
     with Client(flan_server.url) as client:
-        chunks = list(client.stream(TASKS[1], num_beams=3))
-        whole = client.generate(TASKS[1], num_beams=3)
+        chunks = list(client.stream(TASKS[1], num_beams=3, max_tokens=24))
+        whole = client.generate(TASKS[1], num_beams=3, max_tokens=24)
     assert len(chunks) > 1
     assert "".join(chunk.text for chunk in chunks) == whole.text
 
