@@ -89,8 +89,9 @@ def check_against_reference(gpu, shape, half, build, steps):
         got = to_host(logits)
         errors = np.linalg.norm(got[: len(expected)] - expected, axis=1)
         assert (errors < TOLERANCE[half] * np.linalg.norm(expected, axis=1)).all(), step
-        if build is fused:  # The others may write rows that are not wanted.
-            assert np.isnan(got[len(expected) :]).all()
+        if build is not batch:  # It writes a row for its padding too.
+            # A prompt's step writes one row even if none is wanted.
+            assert np.isnan(got[max(len(expected), build is prefill) :]).all()
         for name in caches:
             written = to_host(on_gpu[name]).view(half).astype(np.float32)
             wanted = tensors[name].astype(np.float32)

@@ -49,6 +49,8 @@ def test_a_plain_request_gets_the_whole_answer_and_not_its_prompt(flan_server, f
     answer = oracle.tokenizer.decode(tokens, skip_special_tokens=True)
     [response] = infer(flan_server, text_input=TASKS[0])
     assert response == {"text_output": [answer.encode()]}
+    if "flan-t5-small" in str(flan_t5):
+        assert answer == "Das Haus ist schön."
 
 
 def test_streamed_beams(flan_server):
