@@ -33,7 +33,7 @@ from genloop.repository import exports
 from genloop.repository.cache import Progress, cache_folder
 from genloop.repository.front_models import dialect_models
 from genloop.repository.hosting import host_onnx_models
-from genloop.repository.janitor import janitor
+from genloop.repository.janitor import Janitor
 from genloop.repository.layout import VERSION
 
 _KEPT_LOGS = 20
@@ -95,7 +95,7 @@ def prepare(
     triton_flags: Sequence[str] = (),
 ) -> Iterator[Deployment]:
     """`triton_flags` come last, so a size that they give a CUDA pool replaces genloop's."""
-    with tempfile.TemporaryDirectory(prefix="genloop-") as scratch, janitor(Path(scratch)):
+    with tempfile.TemporaryDirectory(prefix="genloop-") as scratch, Janitor(Path(scratch)):
         flags, device = [], None
         if exports.is_repository(served.model):
             folder = Path(served.model).expanduser()

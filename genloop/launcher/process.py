@@ -16,7 +16,7 @@ from genloop.launcher.endpoints import Endpoints
 from genloop.launcher.installation import Installation
 from genloop.protocol.drain import STATE_VARIABLE, DrainState
 from genloop.protocol.errors import SetupError, untag
-from genloop.repository.janitor import janitor
+from genloop.repository.janitor import Janitor
 
 STANDARD_OUTPUT = Path("-")
 """As a log file, this stands for the launcher's own standard output."""
@@ -62,6 +62,7 @@ def run_server(
     with (
         endpoints.reserved() as endpoints,
         tempfile.TemporaryDirectory(prefix="genloop-", dir=parent) as name,
+        Janitor(Path(name)) as janitor,
     ):
         scratch = Path(name)
         command, environment = installation.prepare(scratch)
@@ -80,23 +81,15 @@ def run_server(
             environment["CUDA_VISIBLE_DEVICES"] = ""
         start = log.stat().st_size if _is_readable(log) else 0
         with _open_log(log) as output:
-            process = subprocess.Popen(
-                command,
-                env=environment,
-                cwd=scratch,
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                # A Ctrl-C must reach only the launcher, so that it can stop the stubs in order.
-                start_new_session=True,
+            process = janitor.start(
+                command, env=environment, cwd=scratch, stdout=output, stderr=output
             )
         server = Server(endpoints, log, process, drain)
-        with janitor(scratch, process.pid):
-            try:
-                _wait_until_ready(server, start)
-                yield server
-            finally:
-                _stop(server)
+        try:
+            _wait_until_ready(server, start)
+            yield server
+        finally:
+            _stop(server)
 
 
 def log_name(log: Path) -> str:

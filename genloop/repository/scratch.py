@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from genloop.protocol.errors import SetupError
-from genloop.repository.janitor import janitor
+from genloop.repository.janitor import Janitor
 
 _PREFIX = ".genloop-export-"
 _LOCK_FILE = "lock"
@@ -72,7 +72,7 @@ def flush(folder: Path) -> None:
 def _temporary_path(parent: Path, remedy: str) -> Iterator[Path]:
     """A new name. What is made under it is removed at the end, even if this process is killed."""
     path = parent.absolute() / f"{_PREFIX}{secrets.token_hex(8)}"
-    with janitor(path):
+    with Janitor(path):
         try:
             yield path
         except Exception as error:

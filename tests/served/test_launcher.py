@@ -1,6 +1,10 @@
 """What `genloop serve` takes from a repository, where its log goes, and interrupted shutdowns."""
 
+import os
 import shutil
+import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -10,6 +14,22 @@ from tests.served.test_command import GENLOOP, genloop, refusal
 from tests.served.test_supervision import is_running
 from tests.support.launcher import PORTS, launched, started
 from tests.support.serving import edit, eventually, export
+
+# The command, which stops as soon as it has made Triton's process, and prints that process's id.
+PAUSING = """
+import subprocess
+from genloop.cli import main
+
+class Popen(subprocess.Popen):
+    def __init__(self, command, **options):
+        super().__init__(command, **options)
+        if "--model-repository" in str(command):
+            print(self.pid, flush=True)
+            input()
+
+subprocess.Popen = Popen
+main()
+"""
 
 
 def test_the_supervisor_follows_a_repositorys_step_timeout(tiny, tmp_path):
@@ -38,6 +58,25 @@ def test_a_signal_while_triton_stops_leaves_nothing_behind(tiny, tmp_path):
     assert regions
     assert [path for path in (*regions, *scratch.iterdir()) if path.exists()] == []
     eventually(lambda: not any(map(is_running, processes)))
+
+
+def test_a_launcher_that_is_killed_while_it_starts_triton_leaves_nothing_behind(tiny, tmp_path):
+    command = [sys.executable, "-c", PAUSING, "serve", export(tiny(), tmp_path / "models"), *PORTS]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    environment = os.environ | {"TMPDIR": str(tmp_path), "my.setting": "1"}
+    with subprocess.Popen(command, env=environment, **pipes) as launcher:
+        triton = psutil.Process(int(launcher.stdout.readline()))
+        # Before its models have loaded, it might exit only because their files are removed.
+        eventually(lambda: any(c.status == psutil.CONN_LISTEN for c in triton.net_connections()))
+        assert list(tmp_path.glob("genloop-*"))
+        assert triton.environ()["my.setting"] == "1"
+        launcher.kill()
+    try:
+        eventually(lambda: not is_running(triton))
+        eventually(lambda: not list(tmp_path.glob("genloop-*")))
+    finally:
+        if is_running(triton):
+            os.killpg(triton.pid, signal.SIGKILL)
 
 
 @pytest.mark.parametrize("log", ["-", "/dev/stdout"])
