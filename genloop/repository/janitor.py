@@ -44,7 +44,8 @@ class Janitor:
     def start(self, command: Sequence[str], **options: Any) -> "subprocess.Popen[bytes]":
         """Start a command in a process group that the clean-up kills. Call this once at most.
 
-        The command has a session of its own, so a Ctrl-C in the terminal does not reach it.
+        It gets its own session, so that a Ctrl-C reaches only the launcher, which then stops
+        Triton and its stubs in order.
         """
         return subprocess.Popen(
             # Unlike sh, bash passes on variables with names such as my.setting.
