@@ -28,6 +28,8 @@ PREFILL_STEPS = [
     [(2100, 203, 0)],
     [(5, 1, 1), (1100, 1, 1), (200, 131, 3), (0, 77, 1), (700, 40, 0)],
     [(3 * row + 1, 1, 1) for row in range(59)],
+    [(2303, 1, 1), (0, 1, 0), (255, 1, 1), (256, 1, 1), (30, 90, 1), (9, 1, 1)],
+    [(3 * row + 1, 1, 1) for row in range(59)] + [(0, 256, 0)],
 ]
 PLAIN_SHAPES = [n for n, shape in SHAPES.items() if shape.format == "half" and not shape.lora_rank]
 TOLERANCE = {np.float16: 0.006, ml_dtypes.bfloat16: 0.05}
@@ -72,7 +74,7 @@ def check_against_reference(gpu, shape, half, build, steps):
     }
     on_gpu = {name: gpu.adopt(values.view(np.uint8)) for name, values in tensors.items()}
     logits = gpu.zeros((64, shape.vocabulary), np.float16)
-    kernels = build(decoder, on_gpu, logits, gpu)
+    kernels = build(decoder, {"": None, **on_gpu}, logits, gpu)
     for step in steps:
         spans = shuffled_spans(step, chance)
         ids = chance.integers(shape.vocabulary, size=spans.tokens.sum(), dtype=np.int32)
@@ -91,7 +93,8 @@ def check_against_reference(gpu, shape, half, build, steps):
         assert (errors < TOLERANCE[half] * np.linalg.norm(expected, axis=1)).all(), step
         if build is not batch:  # It writes a row for its padding too.
             # A prompt's step writes one row even if none is wanted.
-            assert np.isnan(got[max(len(expected), build is prefill) :]).all()
+            least_rows = 1 if build is prefill else 0
+            assert np.isnan(got[max(len(expected), least_rows) :]).all()
         for name in caches:
             written = to_host(on_gpu[name]).view(half).astype(np.float32)
             wanted = tensors[name].astype(np.float32)

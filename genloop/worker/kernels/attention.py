@@ -1,12 +1,11 @@
 """What the fused kernels and the large-step kernels share in launching attention.cu."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from genloop.device.base import Array
-from genloop.worker.kernels.decoder import Attention, Layer
+from genloop.worker.kernels.decoder import Attention, Layer, Tensors
 from genloop.worker.kernels.source import head_macros
 from genloop.worker.kernels.tiling import WARP
 
@@ -43,7 +42,7 @@ def macros(sizes: Attention, block_size: int, tiling: Tiling) -> dict[str, objec
     return head_macros(sizes) | own | {"BLOCK_SIZE": block_size}
 
 
-def layer_arguments(layer: Layer, tensors: Mapping[str, Array | None]) -> list[Array | None]:
+def layer_arguments(layer: Layer, tensors: Tensors) -> list[Array | None]:
     """The kernel's arguments from `bias` to `window`."""
     names = (layer.qkv.bias, layer.key_cache, layer.value_cache, layer.cos, layer.sin)
     arrays = [tensors[name] for name in (*names, layer.query_gain, layer.key_gain)]

@@ -1,11 +1,16 @@
 """A dense Llama-like decoder as the kernels need to know it: its sizes, and its tensors' names."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
+
+from genloop.device.base import Array
 
 Format = Literal["half", "int8", "int4", "fp8"]
 Activation = Literal["silu", "gelu_tanh"]
 BITS: dict[Format, int] = {"half": 16, "int8": 8, "int4": 4, "fp8": 8}
+Tensors = Mapping[str, Array | None]
+"""The weights and the caches by name. One that a model lacks is named "", which maps to None."""
 
 
 class NotCoveredError(Exception):

@@ -5,7 +5,6 @@ layer has only five kernels, and each starts to load its weights before the one 
 """
 
 from collections import deque
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +14,7 @@ from genloop.device.base import Array, Event, Ints
 from genloop.device.capability import HOPPER
 from genloop.device.kernel_call import KernelCall
 from genloop.protocol.limits import Capacity
-from genloop.worker.kernels.decoder import Decoder
+from genloop.worker.kernels.decoder import Decoder, Tensors
 from genloop.worker.kernels.launches import PLACE_FIELDS, Launch, StepLaunches
 from genloop.worker.runtime.spans import Spans
 
@@ -59,13 +58,13 @@ class FusedDecoder:
     def __init__(
         self,
         decoder: Decoder,
-        tensors: Mapping[str, Array],
+        tensors: Tensors,
         logits: Array,
         capacity: Capacity,
         max_tokens: int,
         device: "CudaDevice",
     ) -> None:
-        """`tensors` has the weights and the caches by name. Every step writes to `logits`."""
+        """Every step writes to `logits`."""
         self._device = device
         self._logits = logits
         self.max_tokens = max_tokens

@@ -1,7 +1,6 @@
 """The kernel launches of one step: an embedding, usually five for each layer, and the head."""
 
 import itertools
-from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from genloop.device.base import Array, Device
 from genloop.protocol.limits import Capacity
 from genloop.worker.kernels import attention
-from genloop.worker.kernels.decoder import BITS, Activation, Decoder, Layer, Linear, Lora
+from genloop.worker.kernels.decoder import BITS, Activation, Decoder, Layer, Linear, Lora, Tensors
 from genloop.worker.kernels.source import decoder_macros, kernel_source
 from genloop.worker.kernels.tiling import choose_tiling
 
@@ -39,16 +38,15 @@ class StepLaunches:
     def __init__(
         self,
         decoder: Decoder,
-        tensors: Mapping[str, Array],
+        tensors: Tensors,
         logits: Array,
         capacity: Capacity,
         max_tokens: int,
         device: Device,
         multiprocessors: int,
     ) -> None:
-        """`tensors` has the weights and the caches, by their names in the graph."""
         self._decoder = decoder
-        self._tensors: Mapping[str, Array | None] = {"": None, **tensors}
+        self._tensors = tensors
         self._logits = logits
         self._max_tokens = max_tokens
         self._device = device

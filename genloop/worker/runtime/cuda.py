@@ -4,7 +4,6 @@ genloop's kernels run the steps that they cover: small ones, large batches and l
 Runtime runs the rest, under one of its CUDA graphs if there are few tokens, and else node by node.
 """
 
-import bisect
 import functools
 import os
 from dataclasses import dataclass
@@ -28,7 +27,14 @@ from genloop.worker.kernels.large.prefill import PrefillDecoder, fewest_tokens
 from genloop.worker.runtime import sizing
 from genloop.worker.runtime.cache import CacheMemory
 from genloop.worker.runtime.kernel_choice import KernelChecker, find_covered
-from genloop.worker.runtime.layout import SHORT_CONTEXT, Layout, by_span, by_token, length_bounds
+from genloop.worker.runtime.layout import (
+    SHORT_CONTEXT,
+    Layout,
+    by_span,
+    by_token,
+    length_bounds,
+    round_up,
+)
 from genloop.worker.runtime.session import (
     NO_GRAPH,
     TRUSTED_SPANS,
@@ -48,7 +54,7 @@ _RESERVED_BYTES = 1 << 30
 # In a graph, each token reads its stream's cache for itself. Past this much extra reading, a step
 # is faster without one.
 _MAX_REREAD_BYTES = 2 << 30
-# In a step with a prompt, attention reads a decoding stream's cache for each query head, which
+# Beside a prompt, ONNX Runtime reads a decoding stream's cache for each query head, which
 # takes about this many times as long again. A second pass costs one more read of the weights.
 _REREADS_BESIDE_A_PROMPT = 3
 # Linear attention takes a prompt a token at a time, unless the step's spans average this many.
@@ -137,14 +143,14 @@ class CudaRuntime:
             return self.fused.run(input_ids, spans)
         if self.batch and self.batch.covers(spans) and self._suits_a_graph(spans):
             return self.batch.run(input_ids, spans)
+        if self.prefill and self.prefill.covers(spans) and not self._suits_a_graph(spans):
+            return self.prefill.run(input_ids, spans)
         decoding = self._decoding_to_run_apart(spans)
         if decoding:
             # Copied, because the second pass writes to the same buffer.
             first = self.step(input_ids[:decoding], spans.select(slice(decoding))).copy()
             second = self.step(input_ids[decoding:], spans.select(slice(decoding, None)))
             return concatenate([first, second])
-        if self.prefill and self.prefill.covers(spans) and not self._suits_a_graph(spans):
-            return self.prefill.run(input_ids, spans)
         return self.step_in_onnx_runtime(input_ids, spans)
 
     def defer(self, input_ids: Array, spans: Spans) -> Deferred:
@@ -157,12 +163,12 @@ class CudaRuntime:
         context = int((spans.starts + spans.tokens).max())
         batch_size = None
         if self._suits_a_graph(spans):
-            batch_size = _round_up(len(input_ids), self._batch_sizes)
+            batch_size = round_up(len(input_ids), self._batch_sizes)
         if self._state:
             rows = batch_size or len(spans.starts)
             input_ids, spans = self._state.arrange(input_ids, spans, rows)
         if batch_size:
-            context = _round_up(context, self._contexts)
+            context = round_up(context, self._contexts)
             layout = self._graph_layout(spans, batch_size, context)
             run = self._graphs[batch_size, context]
         else:
@@ -176,7 +182,7 @@ class CudaRuntime:
         """How many leading one-token spans are better run in a pass of their own, if any are."""
         if self._suits_a_graph(spans):
             return 0
-        count = int(np.argmax(spans.tokens > 1))
+        count = spans.leading_decodes
         is_sequential = self._state is not None and spans.tokens.mean() < _CHUNKED_SPAN_TOKENS
         if is_sequential and spans.tokens.max() >= _SLOW_SEQUENTIAL_TOKENS:
             return count
@@ -204,7 +210,8 @@ class CudaRuntime:
     def _load_kernels(self, decoder: Decoder) -> None:
         assert self._weights
         caches = {cache.name: array for cache, array in self._cache.arrays.items()}
-        shared = (decoder, self._weights.arrays | caches, self._logits, self.capacity)
+        tensors = {"": None, **self._weights.arrays, **caches}
+        shared = (decoder, tensors, self._logits, self.capacity)
         tokens = min(worthwhile_tokens(decoder), self.capacity.rows)
         checker = KernelChecker(self.step_in_onnx_runtime, self.capacity, decoder.is_bf16)
         self.fused = checker.fused(lambda: FusedDecoder(*shared, tokens, self._device))
@@ -320,7 +327,3 @@ class CudaRuntime:
 def _batch_sizes(most: int) -> list[int]:
     sizes = [1, 2, 4, *range(8, 32, 8), *range(32, 128, 16), *range(128, most, 32)]
     return [size for size in sizes if size < most] + [most]
-
-
-def _round_up(value: int, choices: list[int]) -> int:
-    return choices[bisect.bisect_left(choices, value)]

@@ -82,7 +82,7 @@ class KernelChecker:
 
     def prefill(self, compile_kernels: Callable[[], PrefillDecoder]) -> PrefillDecoder | None:
         def check(prefill: PrefillDecoder) -> tuple[str, float]:
-            error = self._prompt.error(prefill.run, rows=1, tokens=self._prompt.length)
+            error = self._prompt.error_beside_decoding(prefill.run)
             return f"prompts in steps of {prefill.min_tokens} tokens or more", error
 
         return self._checked("large-step", compile_kernels, check)
@@ -108,28 +108,42 @@ class KernelChecker:
         return None
 
 
+class _Span(NamedTuple):
+    start: int
+    tokens: int
+    logits: int
+
+
 class _RandomPrompt:
     """A prompt in the cache's first blocks, and the graph's logits for its last two tokens."""
 
     def __init__(self, run_graph: Step, capacity: Capacity) -> None:
-        self.length = min(_PROMPT_TOKENS, capacity.max_context, capacity.prefill_tokens)
+        self._length = min(_PROMPT_TOKENS, capacity.max_context, capacity.prefill_tokens)
         chance = np.random.default_rng(0)
-        self._ids = chance.integers(capacity.vocabulary, size=self.length, dtype=np.int32)
-        self._blocks = np.arange(-(-self.length // capacity.block_size), dtype=np.int32)
+        self._ids = chance.integers(capacity.vocabulary, size=self._length, dtype=np.int32)
+        self._blocks = np.arange(-(-self._length // capacity.block_size), dtype=np.int32)
         self._last_adapter = len(capacity.adapters)
-        self._expected = to_host(self._run(run_graph, 1, self.length)).astype(np.float32)
-
-    def error(self, step: Step, rows: int, tokens: int) -> float:
-        """How far `step` is from the graph when each of `rows` spans has the last `tokens`."""
-        logits = to_host(self._run(step, rows, tokens)).reshape(rows, 2, -1)
-        return float(((logits - self._expected).std(axis=2) / self._expected.std(axis=1)).max())
+        self._whole = _Span(0, self._length, logits=2)
+        self._expected = to_host(self._run(run_graph, [self._whole])).astype(np.float32)
 
     def error_in_batches(self, step: Step, sizes: set[int]) -> float:
         """The largest error when the last two tokens run again, in batches of these sizes."""
-        return float(np.max([self.error(step, size // 2, tokens=2) for size in sizes]))
+        last_two = _Span(self._length - 2, 2, logits=2)
+        return float(np.max([self._error(step, [last_two] * (size // 2)) for size in sizes]))
 
-    def _run(self, step: Step, rows: int, tokens: int) -> Array:
-        columns = np.array([[self.length - tokens], [tokens], [2], [self._last_adapter]], np.int32)
-        starts, counts, logits, adapters = columns.repeat(rows, axis=1)
-        spans = Spans(starts, counts, logits, np.tile(self._blocks, (rows, 1)), adapters=adapters)
-        return step(np.tile(self._ids[-tokens:], rows), spans)
+    def error_beside_decoding(self, step: Step) -> float:
+        """The error when the whole prompt runs again, after its last two tokens as two streams."""
+        decoding = [_Span(self._length - back, 1, logits=1) for back in (2, 1)]
+        return self._error(step, [*decoding, self._whole])
+
+    def _error(self, step: Step, spans: list[_Span]) -> float:
+        """How far `step` is from the graph. The spans' logits are the last two tokens', in turn."""
+        logits = to_host(self._run(step, spans)).reshape(-1, *self._expected.shape)
+        return float(((logits - self._expected).std(axis=2) / self._expected.std(axis=1)).max())
+
+    def _run(self, step: Step, spans: list[_Span]) -> Array:
+        starts, tokens, logits = np.array(spans, np.int32).T
+        blocks = np.tile(self._blocks, (len(spans), 1))
+        adapters = np.full_like(starts, self._last_adapter)
+        table = Spans(starts, tokens, logits, blocks, adapters=adapters)
+        return step(self._ids[table.positions], table)

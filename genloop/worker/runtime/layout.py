@@ -1,5 +1,8 @@
 """The inputs that tell PagedAttention where a step's tokens belong."""
 
+import bisect
+from collections.abc import Sequence
+
 import numpy as np
 
 from genloop.device.base import Ints
@@ -12,15 +15,20 @@ SHORT_CONTEXT = 512
 
 
 def by_span(spans: Spans, spare_block: int) -> Layout:
-    rows = spans.logit_rows
     return {
         "span_offsets": spans.offsets,
         "span_starts": spans.starts,
         "positions": spans.positions,
-        # A prompt's early chunks want none. One row costs little, and no kernel sees a zero.
-        "logit_rows": rows if rows.size else np.zeros(1, np.int32),
+        "logit_rows": wanted_rows(spans),
         "block_table": np.where(spans.blocks < 0, spare_block, spans.blocks),
     }
+
+
+def wanted_rows(spans: Spans) -> Ints:
+    """The tokens to compute logits for."""
+    rows = spans.logit_rows
+    # A prompt's early chunks want none. One row costs little, and no kernel sees a zero.
+    return rows if rows.size else np.zeros(1, np.int32)
 
 
 def by_token(spans: Spans, spare_block: int, batch_size: int, width: int) -> Layout:
@@ -52,6 +60,11 @@ def length_bounds(layout: Layout, context: int) -> Ints:
     longest_span = np.diff(layout["span_offsets"]).max()
     least_context = SHORT_CONTEXT + 1 if context > SHORT_CONTEXT else 0
     return np.array([longest_span, context, least_context], np.int32)
+
+
+def round_up(size: int, sizes: Sequence[int]) -> int:
+    """The smallest of the ascending `sizes` that is large enough."""
+    return sizes[bisect.bisect_left(sizes, size)]
 
 
 def _padded(values: Ints, size: int) -> Ints:

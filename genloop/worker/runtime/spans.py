@@ -71,6 +71,11 @@ class Spans(NamedTuple):
         return np.concatenate([[0], self.tokens.cumsum()], dtype=np.int32)
 
     @property
+    def leading_decodes(self) -> int:
+        """How many spans of one token come before the first longer one, or 0 if none is longer."""
+        return int(np.argmax(self.tokens > 1))
+
+    @property
     def positions(self) -> Ints:
         return ranges(self.starts, self.tokens)
 

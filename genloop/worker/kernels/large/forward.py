@@ -3,14 +3,14 @@
 ONNX Runtime's kernels for that work move one number at a time, and take a sixth of such a step.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from genloop.device.base import Array
 from genloop.device.kernel_call import launch
-from genloop.worker.kernels.decoder import Decoder, Layer, Linear
+from genloop.worker.kernels.decoder import Decoder, Layer, Linear, Tensors
 from genloop.worker.kernels.large.sources import THREADS, VECTOR, forward_sources, row_grid
 
 if TYPE_CHECKING:
@@ -26,16 +26,16 @@ class Forward:
     def __init__(
         self,
         decoder: Decoder,
-        tensors: Mapping[str, Array],
+        tensors: Tensors,
         logits: Array,
         max_tokens: int,
         device: "CudaDevice",
     ) -> None:
-        """`tensors` has the weights and the caches by name. Every pass writes to `logits`."""
+        """Every pass writes to `logits`."""
         from genloop.device.cublas import Cublas  # It needs cuda-bindings.
 
         self._decoder = decoder
-        self._tensors: Mapping[str, Array | None] = {"": None, **tensors}
+        self._tensors = tensors
         self._logits = logits
         self._cublas = Cublas(device, decoder.is_bf16)
 

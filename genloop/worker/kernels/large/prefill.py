@@ -1,7 +1,9 @@
-"""Runs a step that has long spans. ONNX Runtime's PagedAttention attends."""
+"""Runs a step that has long spans, for which ONNX Runtime's PagedAttention attends.
 
-import functools
-from collections.abc import Mapping
+That operator would read a decoding stream's cache once for each query head. So the streams that
+decode beside the prompts share only the products, and genloop's own kernel attends for them.
+"""
+
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,10 +11,11 @@ import numpy as np
 from genloop.device.base import Array
 from genloop.device.kernel_call import launch
 from genloop.protocol.limits import Capacity
-from genloop.worker.kernels.decoder import Decoder, Layer
+from genloop.worker.kernels.decoder import Decoder, Layer, Tensors
+from genloop.worker.kernels.large.decode_attention import DecodeAttention, has_long_context
 from genloop.worker.kernels.large.forward import Forward
 from genloop.worker.kernels.large.sources import THREADS, head_lanes, rotation_source, row_grid
-from genloop.worker.runtime.layout import Layout, by_span
+from genloop.worker.runtime.layout import Layout, by_span, wanted_rows
 from genloop.worker.runtime.spans import Spans
 
 if TYPE_CHECKING:
@@ -34,15 +37,15 @@ class PrefillDecoder:
     def __init__(
         self,
         decoder: Decoder,
-        tensors: Mapping[str, Array],
+        tensors: Tensors,
         logits: Array,
         capacity: Capacity,
         device: "CudaDevice",
     ) -> None:
-        """`tensors` has the weights and the caches by name. Every step writes to `logits`."""
+        """Every step writes to `logits`."""
         from genloop.worker.kernels.large.paged_attention import PagedAttention  # It imports onnx.
 
-        self._tensors: Mapping[str, Array | None] = {"": None, **tensors}
+        self._tensors = tensors
         self._logits = logits
         self._device = device
         self._block_size = capacity.block_size
@@ -58,6 +61,7 @@ class PrefillDecoder:
             kind: PagedAttention(*kind, capacity.block_size, decoder.is_bf16, device)
             for kind in {(layer.attention, layer.window) for layer in decoder.layers}
         }
+        self._decode_attention = DecodeAttention(decoder, tensors, capacity, len(logits), device)
         self._forward = Forward(decoder, tensors, logits, self._max_tokens, device)
 
     def covers(self, spans: Spans) -> bool:
@@ -66,19 +70,34 @@ class PrefillDecoder:
 
     def run(self, ids: Array, spans: Spans) -> Array:
         """Queue the step, and return its logits."""
-        layout = self._layout(spans)
+        decoding = min(spans.leading_decodes, len(self._logits))
+        if decoding:
+            self._decode_attention.begin_step(spans.select(slice(decoding)), decoding)
+        is_long = has_long_context(spans)
+
+        layout = self._layout(spans, decoding)
         on_device = self._upload(layout)
         for attention in self._attentions.values():
             attention.begin_step(layout, on_device, self._queries)
-        attend = functools.partial(self._attend, on_device)
+
+        def attend(layer: Layer, qkv: Array, attended: Array) -> None:
+            if decoding:
+                self._decode_attention(decoding, is_long, layer, qkv, attended)
+                qkv = qkv[decoding * layer.qkv.outputs :]
+                attended = attended[decoding * layer.attention_out.inputs :]
+            self._attend_to_prompts(on_device, layer, qkv, attended)
+
         self._forward(self._device.adopt(ids), on_device["logit_rows"], attend)
         return self._logits[: spans.logits.sum()]
 
-    def _layout(self, spans: Spans) -> Layout:
-        layout = by_span(spans, spare_block=0)  # No block past a span's end is read.
-        span_of_token = np.arange(len(spans.tokens)).repeat(spans.tokens)
+    def _layout(self, spans: Spans, decoding: int) -> Layout:
+        """Attention's inputs for all but the first `decoding` spans, and the step's logit rows."""
+        prompts = spans.select(slice(decoding, None))
+        layout = by_span(prompts, spare_block=0)  # No block past a span's end is read.
+        layout["logit_rows"] = wanted_rows(spans)
+        span_of_token = np.arange(len(prompts.tokens)).repeat(prompts.tokens)
         block, place = np.divmod(layout["positions"], self._block_size)
-        layout["slots"] = spans.blocks[span_of_token, block] * self._block_size + place
+        layout["slots"] = prompts.blocks[span_of_token, block] * self._block_size + place
         layout["no_slots"] = np.full_like(place, -1)
         return layout
 
@@ -91,7 +110,9 @@ class PrefillDecoder:
             for (name, array), end in zip(layout.items(), ends, strict=True)
         }
 
-    def _attend(self, layout: dict[str, Array], layer: Layer, qkv: Array, attended: Array) -> None:
+    def _attend_to_prompts(
+        self, layout: dict[str, Array], layer: Layer, qkv: Array, attended: Array
+    ) -> None:
         sizes, tensors = layer.attention, self._tensors
         caches = tensors[layer.key_cache], tensors[layer.value_cache]
         names = (layer.qkv.bias, layer.query_gain, layer.key_gain, layer.cos, layer.sin)
