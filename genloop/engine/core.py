@@ -206,7 +206,7 @@ class EngineCore:
             return Schedule()  # Until its result is read, nobody knows where the next spans start.
         scheduler, stats = self._scheduler, self._stats
         # A model without a paged cache may be unable to take a prompt in chunks.
-        budget = self._budget.tokens(*scheduler.load()) if self._worker.is_paged else None
+        budget = self._budget.tokens(scheduler.load()) if self._worker.is_paged else None
         schedule = scheduler.schedule(budget)
         if schedule.spans:
             if self._speculator:

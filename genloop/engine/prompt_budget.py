@@ -1,18 +1,22 @@
 """Chooses how many prompt tokens a step computes.
 
 Large steps compute prompts most cheaply, but every stream that is decoding waits for them. So a
-step is kept within a latency goal, and the goal stretches when prompts outnumber those streams.
+step is kept within a latency goal, and the goal stretches with the prompts that are waiting.
 """
 
 import math
 
-from genloop.engine.schedule import Schedule
+from genloop.engine.schedule import Load, Schedule
 
 _GOAL_IN_DECODE_STEPS = 12
 """The goal where none is set. It is relative, so that it suits any model on any card."""
 _FEWEST_TOKENS = 256
 """Fewer prompt tokens than this would hardly shorten a step."""
 _TOKENS_BEFORE_TIMING = 1024
+_PROMPTS_PER_DECODE = 2
+"""With more prompts than this for each decoding stream, the goal stretches in proportion."""
+_ROUND_TOKENS = 1024
+"""A step's products fill the GPU evenly if its tokens are a multiple of this."""
 _SMOOTHING = 0.3
 
 
@@ -23,16 +27,20 @@ class PromptBudget:
         self._decode_seconds = 0.0
         self._token_seconds = 0.0
 
-    def tokens(self, prompts: int, decoding: int) -> int:
-        """The budget when so many sequences have prompts to compute, and so many are decoding."""
+    def tokens(self, load: Load) -> int:
+        prompts, prompt_tokens, decoding = load
         if not decoding:
             return self._most_tokens
-        within_goal = _TOKENS_BEFORE_TIMING
-        if self._decode_seconds and self._token_seconds:
-            goal = self._goal_seconds or _GOAL_IN_DECODE_STEPS * self._decode_seconds
-            within_goal = math.floor(goal / self._token_seconds)
-        stretched = max(within_goal, _FEWEST_TOKENS) * max(prompts, decoding) // decoding
-        return min(stretched, self._most_tokens)
+        within_goal = self._tokens_within_goal()
+        # A burst that can be finished in one longer step pauses each stream only once.
+        for_a_burst = min(within_goal * (prompts + decoding) // decoding, self._most_tokens)
+        if prompt_tokens <= for_a_burst:
+            return for_a_burst
+        stretch = max(prompts / (_PROMPTS_PER_DECODE * decoding), 1)
+        tokens = min(math.floor(within_goal * stretch), self._most_tokens)
+        if tokens >= 2 * _ROUND_TOKENS:
+            tokens -= (tokens + decoding) % _ROUND_TOKENS
+        return tokens
 
     def note_result(self, schedule: Schedule, seconds: float) -> None:
         """Learn from the device's time for a schedule."""
@@ -46,6 +54,12 @@ class PromptBudget:
             if own_seconds > 0:
                 latest = own_seconds / schedule.prompt_tokens
                 self._token_seconds = _smoothed(self._token_seconds, latest)
+
+    def _tokens_within_goal(self) -> int:
+        if not (self._decode_seconds and self._token_seconds):
+            return _TOKENS_BEFORE_TIMING
+        goal = self._goal_seconds or _GOAL_IN_DECODE_STEPS * self._decode_seconds
+        return max(math.floor(goal / self._token_seconds), _FEWEST_TOKENS)
 
 
 def _smoothed(average: float, latest: float) -> float:

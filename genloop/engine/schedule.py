@@ -52,6 +52,15 @@ class Sequence:
         return self.scored < self.to_score
 
 
+class Load(NamedTuple):
+    """What could run in the next step."""
+
+    prompts: int
+    prompt_tokens: int
+    """Of those prompts, the tokens that are yet to be computed."""
+    decoding: int
+
+
 class Span(NamedTuple):
     """A run of one sequence's tokens. What its cache holds from `start` on is discarded."""
 

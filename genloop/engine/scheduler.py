@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from genloop.engine import beam_scheduling
 from genloop.engine.block_cache import NO_PREFIX, SHORTEST_REUSE, BlockCache
 from genloop.engine.pool import Pool
-from genloop.engine.schedule import NO_SLOT, Schedule, Sequence, Span
+from genloop.engine.schedule import NO_SLOT, Load, Schedule, Sequence, Span
 from genloop.protocol.limits import Capacity
 
 _ENCODER_BUDGET = 4096
@@ -57,11 +57,12 @@ class Scheduler:
         else:
             self.waiting.append(sequence)
 
-    def load(self) -> tuple[int, int]:
-        """How many sequences could compute a prompt in the next step, and how many would decode."""
-        chunked = sum(each.computed + 1 < len(each.tokens) for each in self.running)
-        admissible = min(len(self.waiting), self._capacity.max_streams - len(self.running))
-        return chunked + admissible, len(self.running) - chunked
+    def load(self) -> Load:
+        chunked = [each for each in self.running if each.computed + 1 < len(each.tokens)]
+        places = max(self._capacity.max_streams - len(self.running), 0)
+        prompts = [*chunked, *itertools.islice(self.waiting, places)]
+        tokens = sum(len(each.tokens) - each.computed for each in prompts)
+        return Load(len(prompts), tokens, len(self.running) - len(chunked))
 
     def schedule(self, prompt_budget: int | None = None) -> Schedule:
         """Choose the next step. The schedule has no spans if nothing can run right now."""

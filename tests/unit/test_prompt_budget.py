@@ -1,7 +1,7 @@
 import pytest
 
 from genloop.engine.prompt_budget import PromptBudget
-from genloop.engine.schedule import Schedule, Sequence
+from genloop.engine.schedule import Load, Schedule, Sequence
 from genloop.engine.scheduler import Scheduler
 from genloop.protocol.limits import Capacity
 
@@ -19,28 +19,39 @@ def timed(goal_seconds=None):
     [
         (None, 1, 0, 8192),
         (None, 1, 32, 1536),
-        (None, 32, 32, 1536),
-        (None, 96, 32, 4608),
-        (None, 200, 2, 8192),
+        (None, 64, 32, 1536),
+        (None, 80, 32, 1920),
         (1 / 32, 1, 32, 512),
         (1e-6, 1, 32, 256),
     ],
 )
 def test_the_goal_stretches_with_the_load(goal_seconds, prompts, decoding, tokens):
-    assert timed(goal_seconds).tokens(prompts, decoding) == tokens
+    assert timed(goal_seconds).tokens(Load(prompts, 4000 * prompts, decoding)) == tokens
+
+
+@pytest.mark.parametrize(("prompts", "decoding", "step"), [(192, 32, 4096), (200, 2, 8192)])
+def test_a_large_step_has_a_round_size_with_the_decoding_streams(prompts, decoding, step):
+    assert timed().tokens(Load(prompts, 4000 * prompts, decoding)) + decoding == step
+
+
+def test_a_burst_is_finished_in_one_step_if_that_is_not_much_longer():
+    budget = timed()
+    assert budget.tokens(Load(24, 24 * 100, decoding=40)) >= 24 * 100
+    assert budget.tokens(Load(24, 24 * 110, decoding=40)) == 1536
+    assert budget.tokens(Load(1, 2400, decoding=40)) == 1536
 
 
 def test_short_prompts_and_drafts_teach_nothing():
     budget = timed()
     budget.note_result(Schedule(prompt_tokens=9), 1)
     budget.note_result(Schedule(has_drafts=True), 1)
-    assert budget.tokens(1, 32) == 1536
+    assert budget.tokens(Load(1, 4000, 32)) == 1536
 
 
 def test_the_load_counts_only_prompts_that_have_a_place():
     scheduler = Scheduler(Capacity(512, 3, 6, 256, prefill_tokens=512, vocabulary=9))
     for length in (10, 400, 10, 10, 10):
         scheduler.add(Sequence([1] * length, max_length=512))
-    assert scheduler.load() == (3, 0)
+    assert scheduler.load() == Load(3, 420, decoding=0)
     assert scheduler.schedule(100).prompt_tokens == 100
-    assert scheduler.load() == (2, 1)
+    assert scheduler.load() == Load(2, 320, decoding=1)
