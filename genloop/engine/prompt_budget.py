@@ -15,8 +15,6 @@ _FEWEST_TOKENS = 256
 _TOKENS_BEFORE_TIMING = 1024
 _PROMPTS_PER_DECODE = 2
 """With more prompts than this for each decoding stream, the goal stretches in proportion."""
-_ROUND_TOKENS = 1024
-"""A step's products fill the GPU evenly if its tokens are a multiple of this."""
 _SMOOTHING = 0.3
 
 
@@ -37,10 +35,7 @@ class PromptBudget:
         if prompt_tokens <= for_a_burst:
             return for_a_burst
         stretch = max(prompts / (_PROMPTS_PER_DECODE * decoding), 1)
-        tokens = min(math.floor(within_goal * stretch), self._most_tokens)
-        if tokens >= 2 * _ROUND_TOKENS:
-            tokens -= (tokens + decoding) % _ROUND_TOKENS
-        return tokens
+        return min(math.floor(within_goal * stretch), self._most_tokens)
 
     def note_result(self, schedule: Schedule, seconds: float) -> None:
         """Learn from the device's time for a schedule."""

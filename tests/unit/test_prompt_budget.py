@@ -20,18 +20,14 @@ def timed(goal_seconds=None):
         (None, 1, 0, 8192),
         (None, 1, 32, 1536),
         (None, 64, 32, 1536),
-        (None, 80, 32, 1920),
+        (None, 192, 32, 4608),
+        (None, 200, 2, 8192),
         (1 / 32, 1, 32, 512),
         (1e-6, 1, 32, 256),
     ],
 )
 def test_the_goal_stretches_with_the_load(goal_seconds, prompts, decoding, tokens):
     assert timed(goal_seconds).tokens(Load(prompts, 4000 * prompts, decoding)) == tokens
-
-
-@pytest.mark.parametrize(("prompts", "decoding", "step"), [(192, 32, 4096), (200, 2, 8192)])
-def test_a_large_step_has_a_round_size_with_the_decoding_streams(prompts, decoding, step):
-    assert timed().tokens(Load(prompts, 4000 * prompts, decoding)) + decoding == step
 
 
 def test_a_burst_is_finished_in_one_step_if_that_is_not_much_longer():
