@@ -14,7 +14,7 @@ from genloop.protocol.limits import Capacity
 from genloop.protocol.request import Structure
 from genloop.protocol.sampling import SamplingParams, TokenLogprobs
 
-MAX_STEPS = 4
+MAX_STEPS = 8
 """The most decode steps that one plan runs."""
 
 
