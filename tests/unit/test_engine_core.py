@@ -113,6 +113,8 @@ def test_a_reloaded_worker_is_sent_the_grammar_the_tokens_and_the_parameters_aga
         (1.4, 2.5, 600, 2),
         (1.4, 2.5, 1024, 1),
         (6, 2.5, 0, 1),
+        (3.1, 1.7, 0, 2),
+        (3.1, 0.5, 0, 1),
         (4.1, 2.5, 0, 1),
         (4.1, 3.5, 0, 2),
         (5, 50, 0, 2),
