@@ -106,7 +106,9 @@ def joined(outputs, field="ids"):
 
 def test_the_examples_in_the_docs_run(server, capsys):
     [client_code] = [block for _, block in BLOCKS if block.startswith("import genloop")]
-    exec(client_code.replace("127.0.0.1:8001", server.url), {})
+    client_code = client_code.replace("127.0.0.1:8001", server.url)
+    # A random model may otherwise end at once, and print nothing.
+    exec(client_code.replace("extra_args=", "min_tokens=16, extra_args="), {})
     assert capsys.readouterr().out.strip()
     with Client(server.url) as client:
         ids = client.generate([9], extra_args={"repeat_cost": -100}).token_ids
