@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, cast
 
 from genloop.engine.beam_group import BeamGroup
+from genloop.engine.bursts import BurstGatherer
 from genloop.engine.grammars import GrammarTracker
 from genloop.engine.pacing import Pacer
 from genloop.engine.prompt_budget import PromptBudget
@@ -57,6 +58,7 @@ class EngineCore:
         self._grammars = GrammarTracker()
         self._pacer = Pacer(worker.max_steps)
         self._budget = PromptBudget(worker.capacity.prefill_tokens, settings.step_latency)
+        self._bursts = BurstGatherer()
         self._sequences: dict[int, SequenceState] = {}
         self._searches: dict[int, BeamGroup] = {}
         """By the id of each of a search's outputs. Its beams have the id of the first."""
@@ -205,9 +207,8 @@ class EngineCore:
         if self._pending and self._pending[-1].schedule.has_drafts:
             return Schedule()  # Until its result is read, nobody knows where the next spans start.
         scheduler, stats = self._scheduler, self._stats
-        # A model without a paged cache may be unable to take a prompt in chunks.
-        budget = self._budget.tokens(scheduler.load()) if self._worker.is_paged else None
-        schedule = scheduler.schedule(budget)
+        schedule = scheduler.schedule(self._prompt_tokens())
+        schedule.finishes_prompts = schedule.prompt_tokens > 0 and not scheduler.load().prompts
         if schedule.spans:
             if self._speculator:
                 self._speculator.extend(schedule, scheduler)
@@ -222,6 +223,14 @@ class EngineCore:
         stats.waiting = len(self._sequences) - stats.running
         stats.cache_share = 1 - scheduler.blocks.free / self._worker.capacity.blocks
         return schedule
+
+    def _prompt_tokens(self) -> int | None:
+        """The next step's prompt budget, or None for the largest."""
+        if not self._worker.is_paged:
+            return None  # Such a model may be unable to take a prompt in chunks.
+        load = self._scheduler.load()
+        running = self._pending[-1].schedule if self._pending else None
+        return 0 if self._bursts.holds(load, running) else self._budget.tokens(load)
 
     def _is_urgent(self, schedule: Schedule) -> bool:
         """Whether to read this step's result before doing anything else.

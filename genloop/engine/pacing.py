@@ -13,10 +13,8 @@ _LAUNCH_SECONDS = 1.2e-3
 """About what the worker needs to unpack a plan and to launch its first step."""
 # Turnarounds vary, so a plan is made to last this many of them, but only while it stays this short.
 # A longer one would visibly widen the gaps in every stream.
-_MARGIN = 1.5
-_MAX_SECONDS_FOR_MARGIN = 6e-3
-_MAX_SECONDS_FOR_A_PAIR = 8e-3
-"""Two steps may last longer than that, since one of half this length seldom hides a turnaround."""
+_MARGIN = 2.5
+_MAX_SECONDS_FOR_MARGIN = 8e-3
 _MAX_CALL_SECONDS = 12e-3
 """Steps are never added past this, however slow the host is."""
 _PROMPT_TOKENS_PER_STEP = 256
@@ -34,8 +32,7 @@ class Pacer:
         """How many decode steps should follow the schedule's own."""
         needed = self._steps_to_outlast(self._turnaround, _MAX_CALL_SECONDS)
         with_margin = self._steps_to_outlast(_MARGIN * self._turnaround, _MAX_SECONDS_FOR_MARGIN)
-        paired = min(self._steps_to_outlast(_MARGIN * self._turnaround, _MAX_SECONDS_FOR_A_PAIR), 2)
-        steps = min(max(needed, with_margin, paired), self._max_steps)
+        steps = min(max(needed, with_margin), self._max_steps)
         return max(steps - 1 - schedule.prompt_tokens // _PROMPT_TOKENS_PER_STEP, 0)
 
     def note_result(self, schedule: Schedule, seconds: float) -> None:

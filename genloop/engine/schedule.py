@@ -89,6 +89,8 @@ class Schedule:
     """Sequences that have just been given a slot, so the worker does not know them yet."""
     prompt_tokens: int = 0
     """How much of the prompt budget the spans use."""
+    finishes_prompts: bool = False
+    """Whether it computes prompts, and leaves none that a later step could take."""
     encoder_tokens: int = 0
     extra_steps: list[int] = field(default_factory=list)
     """For each span, how many decode steps follow it in the same call. Empty if none do."""

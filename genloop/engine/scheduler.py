@@ -62,12 +62,14 @@ class Scheduler:
         places = max(self._capacity.max_streams - len(self.running), 0)
         prompts = [*chunked, *itertools.islice(self.waiting, places)]
         tokens = sum(len(each.tokens) - each.computed for each in prompts)
-        return Load(len(prompts), tokens, len(self.running) - len(chunked))
+        unfinished = sum(len(each.tokens) + each.pending < each.max_length for each in self.running)
+        return Load(len(prompts), tokens, unfinished - len(chunked))
 
     def schedule(self, prompt_budget: int | None = None) -> Schedule:
         """Choose the next step. The schedule has no spans if nothing can run right now."""
         schedule = Schedule()
-        budget = whole_budget = prompt_budget or self._capacity.prefill_tokens
+        whole_budget = self._capacity.prefill_tokens if prompt_budget is None else prompt_budget
+        budget = whole_budget
         block_size = self._capacity.block_size
         prompts: list[Sequence] = []
         index = 0

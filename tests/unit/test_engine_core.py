@@ -58,6 +58,27 @@ def test_the_first_token_is_fetched_at_once_and_later_results_a_plan_late(driver
     assert [len(plan.new_sequences) for plan in plans] == [1, 0, 0, 0]
 
 
+def test_a_burst_that_arrives_over_several_plans_pauses_a_stream_twice():
+    worker = WorkerInfo(capacity=Capacity(64, 8, 128, 4, 512, 10), runs_ahead=True)
+    core = EngineCore(worker, Settings(), None, Stats())
+    spans, admitted = {}, []
+    for sequence_id in range(5):
+        if sequence_id < 4:
+            params = SamplingParams(prompt_length=20)
+            core.receive(
+                Add(sequence_id, [sequence_id] * 20, 60, params, None, time.perf_counter())
+            )
+        plan = core.next_plan()
+        spans[plan.number] = len(plan.batch.slots)
+        admitted.append(len(plan.new_sequences))
+        result = None
+        if plan.fetch is not None:
+            result = StepResult(number=plan.fetch, tokens=[[2]] * spans[plan.fetch])
+        core.on_reply(plan, StepReply(result=result))
+    assert admitted == [1, 1, 0, 0, 2]
+    assert [*spans.values()] == [1, 2, 2, 2, 4]
+
+
 def test_tokens_past_an_end_id_are_neither_sent_counted_nor_cached(driver):
     driver.add(0)
     for tokens in ([2], None, [3], [4], [5, END, 6, 7]):

@@ -51,3 +51,11 @@ def test_the_load_counts_only_prompts_that_have_a_place():
     assert scheduler.load() == Load(3, 420, decoding=0)
     assert scheduler.schedule(100).prompt_tokens == 100
     assert scheduler.load() == Load(2, 320, decoding=1)
+
+
+def test_a_sequence_whose_last_token_is_scheduled_no_longer_counts_as_decoding():
+    scheduler = Scheduler(Capacity(512, 3, 6, 256, prefill_tokens=512, vocabulary=9))
+    for max_length in (11, 12):
+        scheduler.add(Sequence([1] * 10, max_length))
+    scheduler.schedule()
+    assert scheduler.load() == Load(0, 0, decoding=1)
