@@ -99,6 +99,9 @@ def test_the_step_protocol(server, device):
 
 
 def test_the_toolkits_examples(server, device):
+    # CuPy compiles for a callee's first request, which can outlast the released cascade's timeout.
+    for callee in ("cascade_small", "cascade_large"):
+        infer(server, model=callee, features=np.ones((1, 4), np.float32))
     for features, model in (([9, 0, 0, 0], b"cascade_small"), ([1, 0, 0, 0], b"cascade_large")):
         [answer] = infer(server, model="cascade", features=np.array(features, np.float32))
         assert (answer["model"], np.argmax(answer["probabilities"])) == ([model], 0)
