@@ -19,12 +19,13 @@ from genloop.protocol.step import StepReply, StepResult, WorkerInfo
 END = 9
 PROMPT = [1] * 20
 GRAMMAR = GrammarRequest(7, Structure("regex", "a+"))
+ONE_STREAM = Capacity(64, 1, 16, 4, 32, 10)
 
 
 class Driver:
-    def __init__(self):
+    def __init__(self, capacity=ONE_STREAM, max_steps=4):
         self.stats = Stats()
-        worker = WorkerInfo(capacity=Capacity(64, 1, 16, 4, 32, 10), runs_ahead=True, max_steps=4)
+        worker = WorkerInfo(capacity=capacity, runs_ahead=True, max_steps=max_steps)
         self.core = EngineCore(worker, Settings(), None, self.stats)
 
     def add(self, sequence_id, prompt=PROMPT, grammar=None):
@@ -59,15 +60,12 @@ def test_the_first_token_is_fetched_at_once_and_later_results_a_plan_late(driver
 
 
 def test_a_burst_that_arrives_over_several_plans_pauses_a_stream_twice():
-    worker = WorkerInfo(capacity=Capacity(64, 8, 128, 4, 512, 10), runs_ahead=True)
-    core = EngineCore(worker, Settings(), None, Stats())
+    driver = Driver(Capacity(64, 8, 128, 4, 512, 10), max_steps=1)
+    core = driver.core
     spans, admitted = {}, []
     for sequence_id in range(5):
         if sequence_id < 4:
-            params = SamplingParams(prompt_length=20)
-            core.receive(
-                Add(sequence_id, [sequence_id] * 20, 60, params, None, time.perf_counter())
-            )
+            driver.add(sequence_id, [sequence_id] * 20)
         plan = core.next_plan()
         spans[plan.number] = len(plan.batch.slots)
         admitted.append(len(plan.new_sequences))
